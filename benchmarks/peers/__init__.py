@@ -1,0 +1,1 @@
+"""Adapters that run other compilers on the benchmark workloads; each needs its own package."""
