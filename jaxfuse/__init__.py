@@ -1,0 +1,18 @@
+"""Merge the parallel dots of a JAX program, where that pays."""
+
+from jaxfuse._base.buckets import exp_buckets, uniform_buckets
+from jaxfuse._base.report import Comparison, Group, Member, Report
+from jaxfuse._transform.decorator import combine_parallel
+from jaxfuse._transform.inspection import compare, explain
+
+__all__ = [
+    "Comparison",
+    "Group",
+    "Member",
+    "Report",
+    "combine_parallel",
+    "compare",
+    "exp_buckets",
+    "explain",
+    "uniform_buckets",
+]

@@ -1,0 +1,1 @@
+"""Plain values, and the one module that touches the less stable parts of JAX."""

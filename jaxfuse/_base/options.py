@@ -1,0 +1,70 @@
+"""The decorator's options, checked when it is applied."""
+
+import numbers
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from jaxfuse._base.buckets import BucketedAxis, parse_buckets
+from jaxfuse._base.report import Group
+
+POLICIES = ("auto", "always", "measure")
+RULES = ("shared", "sum", "stack", "epilogue", "hoist", "layout")
+PLATFORMS = ("cpu", "gpu", "tpu")
+Policy = str | Callable[[Group], bool]
+
+
+@dataclass(frozen=True)
+class Options:
+    policy: Policy = "auto"
+    rules: frozenset[str] = frozenset(RULES)
+    min_branches: int = 2
+    platform: str | None = None
+    buckets: tuple[BucketedAxis, ...] = ()
+    time_budget: float = 30.0
+
+    def __hash__(self) -> int:
+        # A callable policy need not be hashable.
+        return hash((self.rules, self.min_branches, self.platform, self.buckets))
+
+    @property
+    def forced(self) -> bool:
+        """Whether the user, and not an estimate or a clock, decides what merges."""
+        return self.policy not in ("auto", "measure")
+
+
+def parse_options(
+    policy: Any, rules: Any, min_branches: Any, platform: Any, buckets: Any, time_budget: Any
+) -> Options:
+    if not callable(policy):
+        _check_choice("policy", policy, POLICIES, ", or a function of a Group")
+    if platform is not None:
+        _check_choice("platform", platform, PLATFORMS, ", or None")
+    if rules is None:
+        rules = RULES
+    rules = [rules] if isinstance(rules, str) or not isinstance(rules, Iterable) else list(rules)
+    for rule in rules:
+        _check_choice("each of rules", rule, RULES)
+    _check_number("min_branches", min_branches, numbers.Integral, 2, "an integer")
+    _check_number("time_budget", time_budget, numbers.Real, 0, "a number of seconds")
+    parsed = parse_buckets(buckets)
+    return Options(policy, frozenset(rules), int(min_branches), platform, parsed, float(time_budget))
+
+
+def disabled() -> bool:
+    return os.environ.get("JAXFUSE_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def _check_choice(name: str, value: Any, choices: tuple[str, ...], others: str = "") -> None:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be one of {', '.join(map(repr, choices))}{others}; got {value!r}.")
+
+
+def _check_number(name: str, value: Any, kind: Any, least: int, noun: str) -> None:
+    message = f"{name} must be {noun}, at least {least}; got {value!r}."
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise TypeError(message)
+    if not value >= least:
+        raise ValueError(message)

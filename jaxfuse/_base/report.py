@@ -1,0 +1,164 @@
+"""What `explain` and `compare` return."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from jaxfuse._base import display
+
+Shape = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One operation of a group.
+
+    Attributes:
+        operation: The name of its primitive, such as `"dot_general"`.
+        shapes: The shape of each operand.
+        result: The shape of its result.
+        paths: For each operand, its place among the arguments, such as `"params['q']"`, or None.
+        source: The file and line that made it.
+    """
+
+    operation: str
+    shapes: tuple[Shape, ...]
+    result: Shape
+    paths: tuple[str | None, ...]
+    source: str
+
+    def __str__(self) -> str:
+        operands = zip(self.paths, map(display.shape, self.shapes))
+        return " . ".join(f"{path} {shape}" if path else shape for path, shape in operands)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Operations that a rule could merge, or nearly could, and what became of them.
+
+    Attributes:
+        rule: The name of the rule.
+        members: The operations.
+        copied_bytes: How much the merge copies to join its operands.
+        ranges: The buckets that this decision is for, as `(argument, axis, (low, high))`.
+        merged: Whether it was merged. A policy function sees False.
+        reason: Why, in a sentence.
+        estimate: The speed-up of these operations alone that the cost model expects, or None
+            for a near miss.
+        merged_shapes: The operand shapes of the merged operation.
+    """
+
+    rule: str
+    members: tuple[Member, ...]
+    copied_bytes: int = 0
+    ranges: tuple[tuple[str, int, tuple[int, int | None]], ...] = ()
+    merged: bool = False
+    reason: str = ""
+    estimate: float | None = None
+    merged_shapes: tuple[Shape, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What the transform does to one function. It prints as a table.
+
+    Attributes:
+        dots_before: Dots and convolutions as written. A loop body counts once.
+        dots_after: The same, after the rewrite.
+        groups: Every group that was considered, and the near misses.
+        notes: Sentences about the whole function.
+    """
+
+    dots_before: int
+    dots_after: int
+    groups: tuple[Group, ...]
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        lines = [self._headline(), *self.notes]
+        rows = [cells for _, cells in self._rows()]
+        return "\n".join([*lines, *(["", display.text_table(_COLUMNS, rows)] if rows else [])])
+
+    def _repr_html_(self) -> str:
+        rows = [[*cells, _picture(group)] for group, cells in self._rows()]
+        table = display.html_table([*_COLUMNS, "before and after"], rows)
+        return display.html_paragraphs([self._headline(), *self.notes]) + table
+
+    def _headline(self) -> str:
+        merged = sum(group.merged for group in self.groups)
+        dots = f"Dots: {self.dots_before} as written, {self.dots_after} after."
+        return f"{dots} Groups: {merged} of {len(self.groups)} merged."
+
+    def _rows(self) -> list[tuple[Group, list[str]]]:
+        """Repeated layers make one row."""
+        kinds = [
+            (g.rule, g.merged, g.reason, g.ranges, tuple((m.shapes, m.source) for m in g.members))
+            for g in self.groups
+        ]
+        counts, first = Counter(kinds), dict(zip(kinds[::-1], self.groups[::-1]))
+        return [(first[kind], _cells(first[kind], count)) for kind, count in counts.items()]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """A function timed as written and merged. It prints as a table.
+
+    Attributes:
+        speedup: The median, over interleaved rounds, of the time before over the time after.
+        spread: The lower and upper quartiles of that ratio.
+        max_error: The largest absolute difference between the two versions' results.
+        seconds_before: The median time of a call as written.
+        seconds_after: The same, merged.
+        temp_bytes_before: The temporary memory that the compiler reports, as written.
+        temp_bytes_after: The same, merged.
+    """
+
+    speedup: float
+    spread: tuple[float, float]
+    max_error: float
+    seconds_before: float
+    seconds_after: float
+    temp_bytes_before: int
+    temp_bytes_after: int
+
+    def __repr__(self) -> str:
+        return f"{self._headline()}\n\n{display.text_table(*self._table())}"
+
+    def _repr_html_(self) -> str:
+        return display.html_paragraphs([self._headline()]) + display.html_table(*self._table())
+
+    def _headline(self) -> str:
+        low, high = self.spread
+        speed = f"Speed-up: {self.speedup:.2f}x (quartiles {low:.2f}x to {high:.2f}x)."
+        return f"{speed} Largest difference: {self.max_error:.2g}."
+
+    def _table(self) -> tuple[list[str], list[list[str]]]:
+        versions = [
+            ("as written", self.seconds_before, self.temp_bytes_before),
+            ("jaxfuse", self.seconds_after, self.temp_bytes_after),
+        ]
+        rows = [[name, f"{time * 1e3:.3f} ms", display.size(temp)] for name, time, temp in versions]
+        return ["version", "time", "temporary memory"], rows
+
+
+_COLUMNS = ["rule", "members", "copied", "merged", "reason"]
+
+
+def _cells(group: Group, repeats: int) -> list[str]:
+    members = [str(member) for member in group.members]
+    if len(members) > 4:
+        members = [*members[:2], f"and {len(members) - 3} more, then", members[-1]]
+    sources = list(dict.fromkeys(display.short_source(member.source) for member in group.members))
+    ranges = [f"{name} axis {axis} in [{low}, {high})" for name, axis, (low, high) in group.ranges]
+    return [
+        group.rule + (f"\n{repeats} times" if repeats > 1 else ""),
+        "\n".join([*members, *(f"at {source}" for source in sources[:3]), *ranges]),
+        display.size(group.copied_bytes),
+        "yes" if group.merged else "no",
+        group.reason,
+    ]
+
+
+def _picture(group: Group) -> display.Markup:
+    before = [member.shapes for member in group.members]
+    return display.before_and_after(before, [group.merged_shapes] if group.merged else before)

@@ -1,0 +1,1 @@
+"""What a rewrite is expected to cost, and who decides on it."""

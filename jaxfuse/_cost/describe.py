@@ -1,0 +1,37 @@
+"""Equations in the words of a report."""
+
+import functools
+import os
+import sys
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from jaxfuse._base.report import Member
+from jaxfuse._graph.builder import shape
+from jaxfuse._graph.graph import Graph
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = ("jax", "flax", "equinox", "haiku", "optax", "contextlib", "functools")
+source_info_util.register_exclusion(_OURS)
+
+
+def member(graph: Graph, eqn: JaxprEqn) -> Member:
+    shapes, paths = tuple(map(shape, eqn.invars)), tuple(map(graph.path_of, eqn.invars))
+    return Member(eqn.primitive.name, shapes, shape(eqn.outvars[0]), paths, _source(eqn))
+
+
+def _source(eqn: JaxprEqn) -> str:
+    """The innermost line outside the model libraries: a `Dense` layer's own line tells nothing."""
+    traceback = eqn.source_info.traceback
+    skipped = _library_paths(tuple(name for name in _LIBRARIES if name in sys.modules))
+    for frame in traceback.frames if traceback else ():
+        if not frame.file_name.startswith(skipped):
+            return f"{frame.file_name}:{frame.line_num}"
+    return source_info_util.summarize(eqn.source_info)
+
+
+@functools.cache
+def _library_paths(names: tuple[str, ...]) -> tuple[str, ...]:
+    files = (sys.modules[name].__file__ or _OURS for name in names)
+    return _OURS, *(file.removesuffix("__init__.py") for file in files)

@@ -1,0 +1,202 @@
+"""Decide on each proposal, carry it out, and record the answer."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jaxfuse._base import display
+from jaxfuse._base.options import Options
+from jaxfuse._base.report import Group
+from jaxfuse._cost import describe
+from jaxfuse._cost.machines import machine_for
+from jaxfuse._cost.memory import MemoryBudget
+from jaxfuse._cost.proposal import Estimate, Proposal, estimate
+from jaxfuse._cost.work import ANY_SIZES, Meter, Sizes
+from jaxfuse._graph.builder import shape
+from jaxfuse._graph.graph import Graph, Refusal
+
+Propose = Callable[[Sequence[JaxprEqn]], Proposal]
+
+
+@dataclass(frozen=True)
+class Decision:
+    # Which question this was. It does not depend on sizes, so a bucket's sizes agree on it.
+    name: str
+    # Equal for the same group in repeated layers.
+    kind: str
+    merged: bool
+    # The estimates: the time as written, and the speed-up of a merge.
+    seconds: float
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Offer:
+    members: Sequence[JaxprEqn]
+    proposal: Proposal
+    estimate: Estimate
+
+
+class Planner:
+    """`answers` overrules the cost model, by a decision's name or kind."""
+
+    def __init__(
+        self,
+        options: Options,
+        sizes: Sequence[Sizes] = ANY_SIZES,
+        answers: Mapping[str, bool] | None = None,
+        explaining: bool = False,
+    ) -> None:
+        self.options, self.sizes, self.explaining = options, sizes, explaining
+        self.answers = {} if answers is None else answers
+        self.machine = machine_for(options.platform or jax.default_backend())
+        self.groups: list[Group] = []
+        self.decisions: list[Decision] = []
+        self._budget: MemoryBudget | None = None
+        self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
+        self._counts: Counter[str] = Counter()
+
+    def start(self, program: Graph) -> None:
+        self._budget = MemoryBudget(Meter(program, self.sizes[0]))
+
+    def uses(self, rule: str) -> bool:
+        return rule in self.options.rules
+
+    def merge(
+        self,
+        graph: Graph,
+        rule: str,
+        members: Sequence[JaxprEqn],
+        propose: Propose,
+        weight: Callable[[JaxprEqn], int] | None = None,
+    ) -> Sequence[JaxprEqn]:
+        """Merge `members` if the policy agrees, and return those that were merged.
+
+        With a `weight`, the cost model may also merge the light members without the heavy ones.
+        """
+        least = self.options.min_branches
+        if len(members) < least:
+            if len(members) > 1:
+                self.near_miss(graph, rule, members, f"There are fewer than min_branches={least}.")
+            return ()
+        choices = [members]
+        if weight and not self.options.forced:
+            choices += [part for part in _lighter_parts(members, weight) if len(part) >= least]
+        offer = self.choose(graph, rule, choices, propose)
+        return self.carry_out(graph, offer) if offer else ()
+
+    def carry_out(self, graph: Graph, offer: Offer) -> Sequence[JaxprEqn]:
+        graph.redirect(offer.proposal.replacements)
+        graph.changed = True
+        return offer.members
+
+    def choose(
+        self,
+        graph: Graph,
+        rule: str,
+        choices: Sequence[Sequence[JaxprEqn]],
+        propose: Propose,
+        home: Graph | None = None,
+    ) -> Offer | None:
+        """The best choice of members that the policy accepts. The caller carries it out."""
+        if not self._first_time(rule, choices[0]):
+            return None
+        try:
+            offers = [self.offer(graph, members, propose(members)) for members in choices]
+        except Refusal as refusal:
+            self._record(home or graph, rule, choices[0], str(refusal))
+            return None
+        verdicts = []
+        for offer in sorted(offers, key=lambda offer: -offer.estimate.saving):
+            merged, reason = self._decide(graph, rule, offer)
+            verdicts.append((offer, merged, reason))
+            if merged:
+                break
+        offer, merged, reason = next(v for v in verdicts[::-1] if v[1] or v[0] is offers[0])
+        if merged and offer is not offers[0]:
+            reason += f" The {len(choices[0]) - len(offer.members)} largest stay apart."
+        if self.explaining:
+            self.groups.append(self._group(graph, rule, offer, merged, reason))
+        if merged and self._budget and not offer.proposal.riskless:
+            self._budget.spend(offer.estimate)
+        return offer if merged else None
+
+    def offer(self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal) -> Offer:
+        """With the least favourable estimate, where sizes are symbolic."""
+        values = (x for eqn in members for x in eqn.invars)
+        dims = itertools.chain([proposal.steps], *map(shape, values))
+        sizes = self.sizes if any(map(jax.export.is_symbolic_dim, dims)) else self.sizes[:1]
+        estimates = [estimate(graph, members, proposal, self.machine, size) for size in sizes]
+        worst = min(estimates, key=lambda e: e.speedup)
+        memory = {name: getattr(estimates[0], name) for name in ("brief_bytes", "lasting_bytes")}
+        return Offer(members, proposal, dataclasses.replace(worst, **memory))
+
+    def near_miss(self, graph: Graph, rule: str, members: Sequence[JaxprEqn], reason: str) -> None:
+        if self.explaining and self._first_time(f"near {rule}", members):
+            self._record(graph, rule, members, reason)
+
+    def expects_gain(self, offer: Offer) -> tuple[bool, str]:
+        """The cost model's own answer."""
+        expected, proposal = offer.estimate, offer.proposal
+        margin = 1.0 if proposal.riskless else self.machine.margin
+        verdict = f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
+        if expected.speedup < margin:
+            unmeasured = "" if self.machine.measured else " on a platform that we have not measured"
+            return False, f"{verdict}; a merge needs {margin:.2f}x{unmeasured}."
+        if self._budget and not proposal.riskless and not self._budget.allows(expected):
+            needed = display.size(expected.brief_bytes + expected.lasting_bytes)
+            return False, f"{verdict}, but it needs {needed} more memory, which is over the budget."
+        return True, f"{verdict}."
+
+    def _decide(self, graph: Graph, rule: str, offer: Offer) -> tuple[bool, str]:
+        policy = self.options.policy
+        label = f"{rule} of {len(offer.members)}"
+        self._counts[label] += 1
+        name = f"{label}, number {self._counts[label]}"
+        kind = f"{label}, {[[shape(x) for x in eqn.invars] for eqn in offer.members]}"
+        answer = self.answers.get(name, self.answers.get(kind))
+        # A layout is no merge: there is nothing to force, only a faster and a slower way.
+        if policy == "always" and rule != "layout":
+            merged, reason = True, 'The policy is "always".'
+        elif callable(policy) and (rule != "layout" or self.expects_gain(offer)[0]):
+            merged = bool(policy(self._group(graph, rule, offer, False, "It is legal to merge.")))
+            reason = f"The policy function {'accepted' if merged else 'declined'} it."
+        elif answer is not None:
+            merged, reason = answer, f"The fastest program measured {'has' if answer else 'lacks'} it."
+        else:
+            merged, reason = self.expects_gain(offer)
+        expected = offer.estimate
+        self.decisions.append(Decision(name, kind, merged, expected.seconds_before, expected.speedup))
+        return merged, reason
+
+    def _group(self, graph: Graph, rule: str, offer: Offer, merged: bool, reason: str) -> Group:
+        home, expected = offer.proposal.body or graph, offer.estimate
+        members = tuple(describe.member(home, eqn) for eqn in offer.members)
+        shapes = tuple(map(shape, expected.main.invars)) if expected.main else ()
+        ranges = self.sizes[0].ranges
+        return Group(rule, members, expected.copied_bytes, ranges, merged, reason, expected.speedup, shapes)
+
+    def _record(self, graph: Graph, rule: str, members: Iterable[JaxprEqn], reason: str) -> None:
+        if self.explaining:
+            described = tuple(describe.member(graph, eqn) for eqn in members)
+            self.groups.append(Group(rule, described, ranges=self.sizes[0].ranges, reason=reason))
+
+    def _first_time(self, rule: str, members: Iterable[JaxprEqn]) -> bool:
+        count = len(self._asked)
+        self._asked.add((rule, frozenset(members)))
+        return len(self._asked) > count
+
+
+def _lighter_parts(
+    members: Sequence[JaxprEqn], weight: Callable[[JaxprEqn], int]
+) -> list[list[JaxprEqn]]:
+    """The members below each of the two widest gaps in weight."""
+    weights = {eqn: weight(eqn) for eqn in members}
+    steps = itertools.pairwise(sorted(set(weights.values())))
+    gaps = sorted(((high / low, low) for low, high in steps if high >= 2 * low), reverse=True)
+    return [[eqn for eqn in members if weights[eqn] <= low] for _, low in gaps[:2]]

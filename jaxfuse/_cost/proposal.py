@@ -1,0 +1,81 @@
+"""A rewrite that has been built but not yet put to use, and what it is expected to cost."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxfuse._base.compat import Atom, Dim
+from jaxfuse._cost.machines import Machine
+from jaxfuse._cost.work import Meter, Sizes
+from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.primitives import CONTRACTIONS, JOINS
+
+# Members this many equations apart, on average, are in different layers.
+FAR_APART = 64
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What a rule offers in place of a group's members."""
+
+    replacements: Mapping[Var, Atom]
+    # Other equations that go, such as the additions in a sum.
+    also_removed: Sequence[JaxprEqn] = ()
+    # For work that leaves a loop: the loop's body, its steps, and what it must store for them all.
+    body: Graph | None = None
+    steps: Dim = 1
+    stored: Sequence[Atom] = ()
+    # Nothing but the same work, done fewer times: it needs no margin for error.
+    riskless: bool = False
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds_before: float
+    seconds_after: float
+    copied_bytes: int
+    # Memory that is needed for a moment, and memory that may be held for the whole call.
+    brief_bytes: int
+    lasting_bytes: int
+    main: JaxprEqn | None
+
+    @property
+    def speedup(self) -> float:
+        if not self.seconds_after:
+            return math.inf if self.seconds_before else 1.0
+        return self.seconds_before / self.seconds_after
+
+    @property
+    def saving(self) -> float:
+        return self.seconds_before - self.seconds_after
+
+
+def estimate(
+    graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal, machine: Machine, size: Sizes
+) -> Estimate:
+    home = proposal.body or graph
+    meter = Meter(graph, size)
+    added = graph.added_for(proposal.replacements.values())
+    removed = [*members, *proposal.also_removed]
+    repeats = size(proposal.steps)
+    before = repeats * sum(machine.time(Meter(home, size).work(eqn)) for eqn in removed)
+    after = sum(machine.time(meter.work(eqn)) / graph.reuse_of(eqn.invars) for eqn in added)
+    after += machine.time({"copy": sum(map(meter.elements, proposal.stored))})
+
+    joins = [eqn for eqn in added if eqn.primitive.name in JOINS or eqn.primitive.name == "transpose"]
+    copies = [eqn for eqn in joins if graph.reuse_of(eqn.invars) < math.inf]
+    dots = [eqn for eqn in added if eqn.primitive.name in CONTRACTIONS]
+    # The compiler is free to start on arguments at once, for every layer.
+    early = [eqn for eqn in copies if all(graph.is_given(x) for x in eqn.invars)]
+    lasting = meter.bytes([*(eqn.outvars[0] for eqn in early), *proposal.stored])
+    brief = meter.bytes(eqn.outvars[0] for eqn in copies if eqn not in early)
+    if len(proposal.replacements) > 1:
+        brief += meter.bytes(eqn.outvars[0] for eqn in dots)
+    places = [home.position.get(eqn, 0) for eqn in members]
+    if max(places) - min(places) > FAR_APART * len(members):
+        brief, lasting = 0, lasting + brief
+    computed = [eqn for eqn in added if eqn.primitive is members[0].primitive]
+    copied = meter.bytes([*(eqn.outvars[0] for eqn in copies), *proposal.stored])
+    return Estimate(before, after, copied, brief, lasting, computed[-1] if computed else None)

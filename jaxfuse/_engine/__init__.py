@@ -1,0 +1,1 @@
+"""From a whole jaxpr to a faster one."""

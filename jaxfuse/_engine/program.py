@@ -1,0 +1,39 @@
+"""A traced function, as its author wrote it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxfuse._base import compat
+from jaxfuse._base.buckets import BucketedAxis
+from jaxfuse._base.compat import Dim, Jaxpr
+from jaxfuse._base.report import Group
+
+
+class Program:
+    def __init__(
+        self,
+        source: Jaxpr,
+        paths: Sequence[str | None] = (),
+        bucketed: Sequence[tuple[BucketedAxis, Dim]] = (),
+    ) -> None:
+        self.source = source
+        self.paths = tuple(paths) or (None,) * len(source.invars)
+        self.bucketed = tuple(bucketed)
+        self.has_state = source.is_high or any(map(compat.is_state, source.effects))
+        # What has been worked out from it: rewrites by setting, and a compiled form.
+        self.derived: dict[Any, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        # `checkify` reads the `call_jaxpr` of a primitive that it does not know as a jaxpr.
+        if name in ("constvars", "invars", "outvars", "eqns", "debug_info", "effects"):
+            return getattr(self.source, name)
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return "<as written>"
+
+
+class Outcome(NamedTuple):
+    jaxpr: Jaxpr
+    groups: Sequence[Group] = ()
+    notes: Sequence[str] = ()

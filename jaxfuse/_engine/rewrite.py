@@ -1,0 +1,146 @@
+"""Run the rules over a jaxpr and over the bodies in it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jax.extend.core import JaxprEqn
+
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Jaxpr, Spec
+from jaxfuse._cost.planner import Planner
+from jaxfuse._engine.packed_operands import unpack_inside
+from jaxfuse._graph import sharding
+from jaxfuse._graph.bodies import LOOPS, WITH_BODIES, Body, bodies_of, body_params
+from jaxfuse._graph.graph import Fact, Graph
+from jaxfuse._graph.load import Loader
+from jaxfuse._graph.loop import Loop, steps_of
+from jaxfuse._graph.primitives import CONTRACTIONS
+from jaxfuse._rules import hoist_constants, hoist_steps, hoist_sums, layout, shared, stack, sum
+
+# In order of precedence. "epilogue" runs within the first and the third; "hoist" works on loops.
+GRAPH_RULES = {"shared": shared.apply, "sum": sum.apply, "stack": stack.apply, "layout": layout.apply}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What is known about a program's inputs and about the devices that it will run on."""
+
+    facts: tuple[Fact, ...]
+    # The mesh axes that the compiler partitions over, or None if it does not partition.
+    mesh: tuple[tuple[str, int], ...] | None = None
+    output_specs: tuple[Spec | None, ...] = ()
+    # For measuring only: the devices that the program spans, and the platforms it is built for.
+    devices: int = field(default=1, compare=False)
+    platforms: tuple[str, ...] = field(default=(), compare=False)
+
+
+def rewrite(jaxpr: Jaxpr, setting: Setting, planner: Planner) -> Jaxpr:
+    """A faster jaxpr with the same inputs and outputs, or `jaxpr` itself if nothing merges."""
+    rewriter = _Rewriter(planner, _recomputes(jaxpr))
+    mesh = None if setting.mesh is None else dict(setting.mesh)
+    graph = rewriter.loader.load(jaxpr, setting.facts, mesh)
+    sharding.propagate(graph, setting.output_specs)
+    planner.start(graph)
+    rewriter.improve(graph)
+    return graph.to_jaxpr() if graph.changed else jaxpr
+
+
+class _Rewriter:
+    def __init__(self, planner: Planner, recomputes: bool) -> None:
+        self.planner = planner
+        self.loader = Loader(planner.options)
+        self.recomputes = recomputes
+        self.done: dict[tuple, tuple[Jaxpr, int, int]] = {}
+
+    def improve(self, graph: Graph) -> None:
+        for eqn in graph.of_kind(WITH_BODIES):
+            graph.refresh(eqn)
+            if any(compat.contains(body.jaxpr, is_contraction) for body in bodies_of(eqn)):
+                unpack_inside(graph, eqn, self.loader)
+                self._enter(graph, eqn)
+        for name, apply in GRAPH_RULES.items():
+            if self.planner.uses(name):
+                sharding.propagate(graph)
+                apply(graph, self.planner)
+
+    def _enter(self, graph: Graph, eqn: JaxprEqn) -> None:
+        bodies = bodies_of(eqn)
+        if self._can_hoist(eqn):
+            self._enter_loop(graph, eqn, bodies)
+            return
+        new = [self._rewritten(graph, eqn, body) for body in bodies]
+        if any(jaxpr is not body.jaxpr for jaxpr, body in zip(new, bodies)):
+            graph.substitute(eqn, eqn.invars, **body_params(eqn, new))
+
+    def _enter_loop(self, graph: Graph, eqn: JaxprEqn, bodies: Sequence[Body]) -> None:
+        condition = [self._rewritten(graph, eqn, body) for body in bodies[:-1]]
+        body = self._load(bodies[-1].jaxpr, *self._inside(graph, eqn, bodies[-1], hoisting=True))
+        loop = Loop(graph, eqn, bodies[-1], body)
+        if loop.is_scan and self.recomputes:
+            reason = "Doing all steps at once would store what `checkpoint` is meant to save."
+            if dots := body.of_kind(["dot_general"]):
+                self.planner.near_miss(body, "hoist", dots, reason)
+        elif loop.is_scan:
+            hoist_steps.apply(loop, self.planner)
+            hoist_sums.apply(loop, self.planner)
+        self.improve(body)
+        hoist_constants.apply(loop, self.planner)
+        if body.changed or any(new is not old.jaxpr for new, old in zip(condition, bodies)):
+            loop.close(*condition)
+
+    def _can_hoist(self, eqn: JaxprEqn) -> bool:
+        if eqn.primitive.name not in LOOPS or not self.planner.uses("hoist"):
+            return False
+        return steps_of(eqn) not in (0, 1) and not any(map(compat.is_state, eqn.effects))
+
+    def _rewritten(self, graph: Graph, eqn: JaxprEqn, body: Body) -> Jaxpr:
+        """A body that is called again is rewritten once, and reported each time."""
+        facts, mesh = self._inside(graph, eqn, body, hoisting=False)
+        key = (body.jaxpr, mesh is None, *((fact.reuse, fact.spec) for fact in facts))
+        groups = self.planner.groups
+        if key in self.done:
+            jaxpr, start, end = self.done[key]
+            groups += groups[start:end]
+            return jaxpr
+        start, inner = len(groups), self._load(body.jaxpr, facts, mesh)
+        self.improve(inner)
+        self.done[key] = inner.to_jaxpr() if inner.changed else body.jaxpr, start, len(groups)
+        return self.done[key][0]
+
+    def _load(self, jaxpr: Jaxpr, facts: Sequence[Fact], mesh: Mapping[str, int] | None) -> Graph:
+        graph = self.loader.load(jaxpr, facts, mesh)
+        sharding.propagate(graph)
+        return graph
+
+    def _inside(
+        self, graph: Graph, eqn: JaxprEqn, body: Body, hoisting: bool
+    ) -> tuple[list[Fact], Mapping[str, int] | None]:
+        """The facts about a body's inputs, and the mesh axes that the compiler partitions there."""
+        facts = []
+        for index, how in zip(body.operands, body.passing):
+            outside = graph.fact(eqn.invars[index])
+            if how == "whole" and hoisting:
+                reuse = outside.reuse * self.planner.sizes[0](steps_of(eqn))
+            else:
+                # Only work on packed weights can leave any other kind of body.
+                reuse = math.inf if outside.reuse == math.inf and outside.path and how != "carried" else 1
+            spec = outside.spec and outside.spec[how == "sliced" :]
+            facts.append(Fact(outside.path, reuse, spec))
+        return sharding.inside_call(eqn, facts, graph.mesh, self.planner.options.forced)
+
+
+def is_contraction(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in CONTRACTIONS
+
+
+def _recomputes(jaxpr: Jaxpr) -> bool:
+    """Whether a loop in the program recomputes values in order to save memory."""
+
+    def is_recomputation(eqn: JaxprEqn) -> bool:
+        return eqn.primitive.name == "remat2" and eqn.params["differentiated"]
+
+    def in_loop(eqn: JaxprEqn) -> bool:
+        return eqn.primitive.name == "scan" and compat.contains(eqn.params["jaxpr"], is_recomputation)
+
+    return compat.contains(jaxpr, in_loop)

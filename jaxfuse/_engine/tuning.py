@@ -1,0 +1,144 @@
+"""The "measure" policy: time whole candidate programs, and keep the fastest."""
+
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import tqdm
+
+from jaxfuse._base import compat, timing
+from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.options import Options
+from jaxfuse._cost.planner import Decision, Planner
+from jaxfuse._engine import trial, tuning_cache
+from jaxfuse._engine.program import Program
+from jaxfuse._engine.rewrite import Setting, rewrite
+from jaxfuse._engine.tuning_cache import Answers
+
+ROUNDS = 9
+# A challenger must be this much faster in three rounds of four.
+BEYOND_NOISE = 1.02
+# Where the cost model was fitted, an estimate this far from even is not worth a compilation.
+CERTAIN = 3.0
+
+
+def answers_for(program: Program, options: Options, setting: Setting, may_run: bool) -> tuple[Answers, str]:
+    """The decisions to follow, and a sentence on where they come from."""
+    if obstacle := trial.obstacle(program, options, setting):
+        return {}, f'It cannot be measured, since {obstacle}, so "auto" decides.'
+    agree = trial.agreement(setting) if may_run else lambda value: value
+    key = tuning_cache.key_for(program, options, setting)
+    # Nothing here belongs to the trace or the lowering that is under way.
+    with jax.core.eval_context():
+        answers = agree(tuning_cache.load(key))
+        if answers is None and may_run:
+            answers = _Search(program, options, setting, agree).run()
+            tuning_cache.store(key, answers)
+    if answers is None:
+        return {}, 'It will be measured on its first call. Until then, this is what "auto" decides.'
+    return answers, "These decisions were measured on this device."
+
+
+@dataclass
+class _Candidate:
+    jaxpr: Jaxpr
+    decisions: Sequence[Decision]
+    call: timing.Call | None = None
+
+    @property
+    def merges(self) -> frozenset[str]:
+        return frozenset(f"{d.name} {d.kind}" for d in self.decisions if d.merged)
+
+
+class _Nothing(dict[str, bool]):
+    """Answers no to every question."""
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return False
+
+
+class _Search:
+    """From the cost model's plan, flip one kind of group at a time, the least certain first."""
+
+    def __init__(self, program: Program, options: Options, setting: Setting, agree: Callable[[Any], Any]) -> None:
+        self.program, self.options, self.setting, self.agree = program, options, setting, agree
+        self.started = time.monotonic()
+        self.trial_seconds = 0.0
+
+    def run(self) -> Answers:
+        best = self._plan({})
+        tried = {best.merges}
+        flipped: set[str] = set()
+        if not self._has_time() or not (best.merges or self._doubtful(best, flipped)):
+            return {d.name: d.merged for d in best.decisions}
+        original = self._plan(_Nothing())
+        progress = tqdm.tqdm(desc="jaxfuse: measuring", unit=" programs", delay=2, disable=None, leave=False)
+        with progress:
+            if best.merges and not self._beats(best, original):
+                best = original
+            tried.add(original.merges)
+            while self._has_time() and (doubtful := self._doubtful(best, flipped)):
+                flipped.add(doubtful.kind)
+                kept = {d.kind: d.merged for d in best.decisions}
+                rival = self._plan(kept | {doubtful.kind: not doubtful.merged})
+                if rival.merges not in tried and self._beats(rival, best):
+                    best = rival
+                tried.add(rival.merges)
+                progress.update()
+        return {d.name: d.merged for d in best.decisions}
+
+    def _plan(self, by_kind: Answers) -> _Candidate:
+        planner = Planner(self.options, answers=by_kind)
+        return _Candidate(rewrite(self.program.source, self.setting, planner), planner.decisions)
+
+    def _doubtful(self, plan: _Candidate, flipped: set[str]) -> Decision | None:
+        """The decision whose opposite stands to gain most, counting its repeats."""
+        limit = CERTAIN if Planner(self.options).machine.measured else math.inf
+        repeats = Counter(d.kind for d in plan.decisions)
+
+        def promise(d: Decision) -> float:
+            ratio = 1 / max(d.speedup, 1e-9) if d.merged else d.speedup
+            return repeats[d.kind] * d.seconds * min(ratio, CERTAIN) ** 2
+
+        open_questions = [
+            d
+            for d in plan.decisions
+            if d.kind not in flipped and (d.speedup < limit if d.merged else d.speedup > 1 / limit)
+        ]
+        return max(open_questions, key=promise, default=None)
+
+    def _has_time(self) -> bool:
+        spent = time.monotonic() - self.started
+        return self.agree(spent + self.trial_seconds < self.options.time_budget)
+
+    def _beats(self, rival: _Candidate, holder: _Candidate) -> bool:
+        start = time.monotonic()
+        calls = [self._compiled(holder), self._compiled(rival)]
+        compiled = time.monotonic()
+        for call in calls:
+            jax.block_until_ready(call())
+        now = time.monotonic()
+        affordable = (self.options.time_budget - (now - self.started)) / (now - compiled) - 2
+        rounds = self.agree(int(min(max(affordable, 3), ROUNDS)))
+        times = timing.race(calls, rounds, self.agree)
+        low, middle, _ = timing.speedup(*times)
+        if low <= BEYOND_NOISE < middle and self._has_time():
+            more = timing.race(calls, 2 * rounds, self.agree)
+            low, middle, _ = timing.speedup(*(a + b for a, b in zip(times, more)))
+        self.trial_seconds = time.monotonic() - start
+        return low > BEYOND_NOISE or (low > 0.98 and middle > 1.05)
+
+    def _compiled(self, candidate: _Candidate) -> timing.Call:
+        if candidate.call is None:
+            fn = jax.jit(functools.partial(compat.evaluate, candidate.jaxpr))
+            candidate.call = functools.partial(fn.lower(*self._inputs).compile(), *self._inputs)
+        return candidate.call
+
+    @functools.cached_property
+    def _inputs(self) -> list[jax.Array]:
+        return trial.made_up_inputs(self.program, self.setting)

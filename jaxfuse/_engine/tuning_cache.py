@@ -1,0 +1,111 @@
+"""Measured decisions, kept as one small JSON file for each program."""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import platformdirs
+from jax.extend.core import Var, jaxprs_in_params
+
+from jaxfuse._base.compat import Jaxpr, aval
+from jaxfuse._base.options import Options
+from jaxfuse._engine.program import Program
+from jaxfuse._engine.rewrite import Setting
+from jaxfuse._graph.load import Loader
+
+FORMAT = 1
+Answers = dict[str, bool]
+# So that a process measures once even when nothing can be stored.
+_in_memory: dict[tuple[Path | None, str], Answers] = {}
+
+
+def folder() -> Path | None:
+    chosen = os.environ.get("JAXFUSE_CACHE_DIR", "").strip()
+    if chosen.lower() in ("off", "0"):
+        return None
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("jaxfuse")
+
+
+def key_for(program: Program, options: Options, setting: Setting) -> str:
+    """The same for every size in a bucket, and for any way of calling the same computation."""
+    graph = Loader(options).load(program.source, setting.facts, None)
+    sizes = {size for _, size in program.bucketed}
+    inputs = [
+        f"{[None if size in sizes else size for size in aval(var).shape]} {fact.spec} {fact.reuse}"
+        for var, fact in zip(graph.inputs, setting.facts)
+        if any(graph.users.get(var, ()))
+    ]
+    parts = [
+        *_describe(graph.to_jaxpr(), with_sizes=not sizes),
+        *sorted(inputs),
+        [(axis.axis, axis.range_of(size)) for axis, size in program.bucketed],
+        (sorted(options.rules), options.min_branches, options.time_budget),
+        (setting.mesh, setting.devices, jax.devices()[0].device_kind, _processor()),
+        (os.environ.get("XLA_FLAGS"), *map(importlib.metadata.version, ("jax", "jaxlib", "jaxfuse"))),
+    ]
+    # Some parameters print an address.
+    text = re.sub(r"0x[0-9a-f]+", "", "\n".join(map(str, parts)))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def load(key: str) -> Answers | None:
+    place = folder()
+    if (place, key) in _in_memory or place is None:
+        return _in_memory.get((place, key))
+    path = place / f"{key}.json"
+    try:
+        entry = json.loads(path.read_bytes())
+        answers = dict(entry["answers"])
+        if entry["format"] != FORMAT or not all(isinstance(a, bool) for a in answers.values()):
+            raise ValueError("its format is unknown")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        warnings.warn(f"jaxfuse cannot read {path} ({error}), so it measures again.", stacklevel=1)
+        return None
+    return answers
+
+
+def store(key: str, answers: Answers) -> None:
+    place = folder()
+    _in_memory[place, key] = answers
+    if place is None:
+        return
+    try:
+        place.mkdir(parents=True, exist_ok=True)
+        # Readers and rival writers see a whole file or none.
+        with tempfile.TemporaryDirectory(dir=place) as scratch:
+            draft = Path(scratch, "entry")
+            draft.write_text(json.dumps({"format": FORMAT, "answers": answers}, indent=1))
+            draft.replace(place / f"{key}.json")
+    except OSError as error:
+        advice = "Set JAXFUSE_CACHE_DIR to a folder that can be written, or to 'off'."
+        warnings.warn(f"jaxfuse cannot keep its measurements ({error}). {advice}", stacklevel=1)
+
+
+def _describe(jaxpr: Jaxpr, with_sizes: bool) -> Iterator[str]:
+    numbers: dict[Var, int] = {}
+    for eqn in jaxpr.eqns:
+        values = (x for x in (*eqn.invars, *eqn.outvars) if isinstance(x, Var))
+        wiring = [(numbers.setdefault(x, len(numbers)), x.aval if with_sizes else "") for x in values]
+        bodies = list(jaxprs_in_params(eqn.params))
+        params = eqn.params.get("length") if bodies else eqn.params
+        yield f"{eqn.primitive} {wiring} {params if with_sizes else [getattr(x.aval, 'dtype', None) for x in eqn.outvars]}"
+        for body in bodies:
+            yield from _describe(body, with_sizes)
+
+
+def _processor() -> str:
+    """A home folder may be shared between unlike machines, and JAX calls every processor "cpu"."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
+    model = [line for line in lines if line.startswith(("model", "cpu family", "CPU part"))]
+    return f"{platform.machine()} {model or platform.processor()} {os.cpu_count()}"

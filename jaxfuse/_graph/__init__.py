@@ -1,0 +1,1 @@
+"""A jaxpr as a graph that can be edited."""

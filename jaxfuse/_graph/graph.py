@@ -1,0 +1,284 @@
+"""The equations of one jaxpr as a graph that rules add to and redirect."""
+
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, Jaxpr, Spec, aval
+from jaxfuse._graph.primitives import CUTS, REPEATABLE, VIEWS
+
+
+class Refusal(Exception):
+    """A rewrite cannot be proved safe. The message, a sentence, goes into the report."""
+
+
+@dataclass(frozen=True)
+class Fact:
+    """What the caller knows about an input."""
+
+    path: str | None = None
+    # How many times one value is used, so how far the cost of work on it alone is spread.
+    reuse: float = 1
+    # Only where the compiler partitions the program. None there means unknown.
+    spec: Spec | None = None
+
+
+def identity(atom: Atom) -> Hashable:
+    """A key that is equal for atoms known to be equal. Unlike `==`, it tells 0.0 from -0.0."""
+    if isinstance(atom, Var):
+        return atom
+    return id(atom.val) if aval(atom).shape else (atom.aval, np.asarray(atom.val).tobytes())
+
+
+class Graph:
+    """New equations are dead until `redirect` makes something use them, so trying costs nothing.
+
+    `eqns`, `position` and `users` describe the graph as it was at the last `settle`.
+    """
+
+    def __init__(self, like: Jaxpr, mesh: Mapping[str, int] | None = None) -> None:
+        self.like = like
+        self.effects = like.effects
+        # The axes that the compiler partitions over; None on one device.
+        self.mesh = mesh
+        self.inputs: list[Var] = []
+        self.outputs: list[Atom] = []
+        self.eqns: list[JaxprEqn] = []
+        self.position: dict[JaxprEqn, int] = {}
+        self.users: dict[Var, list[JaxprEqn | None]] = {}  # None stands for an output
+        self.definition: dict[Var, JaxprEqn] = {}
+        self.piece_index: dict[Var, int] = {}
+        self.paths: dict[Var, str] = {}
+        self.reuses: dict[Var, float] = {}
+        self.specs: dict[Var, Spec | None] = {}
+        self.changed = False
+        # Equations that may yet be merged. Using one as a twin could close a cycle.
+        self.withheld: Container[JaxprEqn] = ()
+        self._live: set[JaxprEqn] = set()
+        self._redirected: dict[Var, Atom] = {}
+        self._seen: dict[Hashable, JaxprEqn] = {}
+        self._previous_effect: dict[JaxprEqn, JaxprEqn] = {}
+        self._last_effect: JaxprEqn | None = None
+        self._unsettled = True
+
+    def new_input(self, value_type: Any, fact: Fact) -> Var:
+        return self.declare(Var(value_type), fact)
+
+    def declare(self, var: Var, fact: Fact) -> Var:
+        self.inputs.append(var)
+        self.specs[var] = fact.spec
+        if fact.path is not None:
+            self.paths[var] = fact.path
+        if fact.reuse > 1:
+            self.reuses[var] = fact.reuse
+        return var
+
+    def add(self, eqn: JaxprEqn) -> Sequence[Var]:
+        """Take over `eqn`, and return its results or those of an equal equation."""
+        name = eqn.primitive.name
+        if name in REPEATABLE:
+            key = (name, eqn.ctx, *map(identity, eqn.invars), *eqn.params.items())
+            twin = self._seen.setdefault(key, eqn)
+            replaced = twin in self.withheld or twin.outvars[0] in self._redirected
+            if twin is not eqn and not replaced:
+                return twin.outvars
+            self._seen[key] = eqn
+            if self.reuses:
+                self.reuses.update(dict.fromkeys(eqn.outvars, self.reuse_of(eqn.invars)))
+        elif compat.observable(eqn.effects):
+            if self._last_effect is not None:
+                self._previous_effect[eqn] = self._last_effect
+            self._last_effect = eqn
+        for var in eqn.outvars:
+            self.definition[var] = eqn
+        if name in CUTS:
+            self.piece_index.update((var, index) for index, var in enumerate(eqn.outvars))
+        return eqn.outvars
+
+    def replay(self, eqns: Iterable[JaxprEqn], values: dict[Var, Atom]) -> None:
+        """Copy equations of another graph into this one. `values` maps its variables to ours."""
+        for eqn in eqns:
+            operands = [values[x] if isinstance(x, Var) else x for x in eqn.invars]
+            copy = eqn.replace(invars=operands, outvars=[Var(var.aval) for var in eqn.outvars])
+            values.update(zip(eqn.outvars, self.add(copy)))
+
+    def redirect(self, replacements: Mapping[Var, Atom]) -> None:
+        """Make every use of a key use its value."""
+        self.keep(replacements.values())
+        self._redirected.update((old, new) for old, new in replacements.items() if old is not new)
+        self._unsettled = True
+
+    def keep(self, atoms: Iterable[Atom]) -> None:
+        """Count `atoms` as paid for, so that later proposals can use them for nothing."""
+        self._live.update(self.added_for(atoms))
+
+    def substitute(self, old: JaxprEqn, operands: Sequence[Atom], **params: Any) -> None:
+        """Edit an equation where it stands, so that it keeps its place among effects."""
+        old.invars, old.params = list(operands), old.params | params
+        self._unsettled = self.changed = True
+
+    def adopt_results(self, eqn: JaxprEqn, results: Sequence[Var]) -> None:
+        eqn.outvars = list(results)
+        self.definition.update(dict.fromkeys(results, eqn))
+
+    def set_outputs(self, outputs: Iterable[Atom]) -> None:
+        self.outputs = list(outputs)
+        self._unsettled = True
+
+    def current(self, atom: Atom) -> Atom:
+        while isinstance(atom, Var) and atom in self._redirected:
+            atom = self._redirected[atom]
+        return atom
+
+    def refresh(self, eqn: JaxprEqn) -> None:
+        if self._redirected:
+            eqn.invars = [self.current(atom) for atom in eqn.invars]
+
+    def producer(self, atom: Atom, *names: str) -> JaxprEqn | None:
+        """The equation that makes `atom`, provided that it is one of `names`, if any are given."""
+        eqn = self.definition.get(atom) if isinstance(atom, Var) else None
+        if eqn is None or (names and eqn.primitive.name not in names):
+            return None
+        self.refresh(eqn)
+        return eqn
+
+    def source(self, atom: Atom) -> JaxprEqn:
+        """The producer of a value that is known to have one."""
+        eqn = self.producer(atom)
+        assert eqn is not None
+        return eqn
+
+    def prerequisites(self, eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+        for atom in eqn.invars:
+            if isinstance(atom, Var) and atom in self.definition:
+                yield self.definition[atom]
+        if eqn in self._previous_effect:
+            yield self._previous_effect[eqn]
+
+    def ancestors(self, atoms: Iterable[Atom], done: set[JaxprEqn] | None = None) -> list[JaxprEqn]:
+        """The equations that `atoms` need, each after those that it needs, apart from `done`."""
+        roots = (self.producer(self.current(atom)) for atom in atoms)
+        return self._sorted(filter(None, roots), done or set())
+
+    def added_for(self, atoms: Iterable[Atom]) -> list[JaxprEqn]:
+        """The equations that would come to life if `atoms` were used."""
+        return self.ancestors(atoms, self._live)
+
+    def settle(self) -> None:
+        """Drop dead equations, and order the rest as near to their old order as they allow."""
+        if not self._unsettled:
+            return
+        self.outputs = [self.current(atom) for atom in self.outputs]
+        ends = [*map(self.producer, self.outputs), self._last_effect]
+        live = self._sorted(filter(None, ends), set())
+        self._live = set(live)
+        self.eqns = self._sorted([*filter(self._live.__contains__, self.eqns), *live], set())
+        self.position = {eqn: index for index, eqn in enumerate(self.eqns)}
+        users: dict[Var, list[JaxprEqn | None]] = defaultdict(list)
+        for user, atoms in [*((eqn, eqn.invars) for eqn in self.eqns), (None, self.outputs)]:
+            for atom in atoms:
+                if isinstance(atom, Var):
+                    users[atom].append(user)
+        self.users = users
+        self._unsettled = False
+
+    def _sorted(self, roots: Iterable[JaxprEqn], done: set[JaxprEqn]) -> list[JaxprEqn]:
+        order: list[JaxprEqn] = []
+        seen: set[JaxprEqn] = set()
+        path: list[tuple[JaxprEqn | None, Iterator[JaxprEqn]]] = [(None, iter(roots))]
+        while path:
+            for eqn in path[-1][1]:
+                if eqn not in seen and eqn not in done:
+                    seen.add(eqn)
+                    self.refresh(eqn)
+                    path.append((eqn, self.prerequisites(eqn)))
+                    break
+            else:
+                finished, _ = path.pop()
+                if finished is not None:
+                    order.append(finished)
+        return order
+
+    def sole_user(self, atom: Atom) -> JaxprEqn | None:
+        users = self.users.get(atom, ()) if isinstance(atom, Var) else ()
+        return users[0] if len(users) == 1 else None
+
+    def of_kind(self, kinds: Iterable[str]) -> list[JaxprEqn]:
+        self.settle()
+        names = frozenset(kinds)
+        return [eqn for eqn in self.eqns if eqn.primitive.name in names]
+
+    def reuse_of(self, atoms: Iterable[Atom]) -> float:
+        reuses = (self.reuses.get(atom, 1) for atom in atoms if isinstance(atom, Var))
+        return min(reuses, default=float("inf"))
+
+    def viewed(self, atom: Atom) -> Atom:
+        """The value that `atom` is a cast or a view of, or else `atom`."""
+        while eqn := self.producer(atom, "convert_element_type", "pvary", "rev", *VIEWS):
+            atom = eqn.invars[0]
+        return atom
+
+    def is_given(self, atom: Atom) -> bool:
+        """Whether `atom` is, but for a cast or a view, an input or a constant."""
+        return self.producer(self.viewed(atom)) is None
+
+    def path_of(self, atom: Atom) -> str | None:
+        atom = self.viewed(atom)
+        return self.paths.get(atom) if isinstance(atom, Var) else None
+
+    def fact(self, atom: Atom) -> Fact:
+        spec = self.spec(atom) if self.mesh is not None else None
+        return Fact(self.path_of(atom), self.reuse_of([atom]), spec)
+
+    def spec(self, atom: Atom) -> Spec | None:
+        """How `atom` is sharded, or None if that is not known."""
+        if self.mesh is None or isinstance(atom, Literal):
+            return explicit_spec(atom)
+        return self.specs.get(atom)
+
+    def shards(self, atom: Atom, axis: int) -> int:
+        spec = self.spec(atom)
+        if spec is None or not spec[axis]:
+            return 1
+        sizes = self.mesh or aval(atom).sharding.mesh.shape
+        return int(np.prod([sizes[name] for name in spec[axis]]))
+
+    def to_jaxpr(self) -> Jaxpr:
+        self.settle()
+        return compat.rebuilt(self.like, self.inputs, self.outputs, self.eqns, self.effects)
+
+
+def explicit_spec(atom: Atom) -> Spec:
+    """The sharding that the type shows."""
+    value = aval(atom)
+    return spec_of(value.sharding.spec, value.ndim) if hasattr(value, "sharding") else ()
+
+
+def spec_of(partition_spec: Any, rank: int) -> Spec:
+    entries = [*partition_spec.partitions, *[None] * rank][:rank]
+    return tuple(e if isinstance(e, tuple) else (e,) if isinstance(e, str) else () for e in entries)
+
+
+def new_eqn(
+    like: JaxprEqn, primitive: Primitive, operands: Sequence[Atom], params: dict[str, Any]
+) -> JaxprEqn:
+    """An equation with the source line and compiler tags of `like`, typed by JAX's own rule."""
+    try:
+        with like.ctx.manager:
+            types, effects = primitive.abstract_eval(*map(aval, operands), **params)
+    except Exception as error:
+        if compat.is_sharding_error(error):
+            raise Refusal("The merged operation would need its operands resharded.") from error
+        raise
+    types = types if primitive.multiple_results else [types]
+    # Outside `shard_map`, JAX's rules do not track which mesh axes a value varies over.
+    manual = max((aval(x).manual_axis_type for x in operands), key=lambda kind: len(kind.varying))
+    if manual.varying and primitive.name != "pvary":
+        types = [value.update(manual_axis_type=manual) for value in types]
+    results = [Var(value) for value in types]
+    return JaxprEqn(list(operands), results, primitive, params, effects, like.source_info, like.ctx)

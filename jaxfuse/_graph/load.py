@@ -1,0 +1,156 @@
+"""Turn a jaxpr into a graph in which dots that belong together look alike."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
+
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, Jaxpr
+from jaxfuse._base.options import Options
+from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
+from jaxfuse._graph.graph import Fact, Graph, Refusal, new_eqn
+from jaxfuse._graph.primitives import CONTRACTIONS, IDENTITIES, VIEWS
+
+OUR_CALL = "combine_parallel"
+# JAX lowers a function once however often it is called. Inlining a large one gives that up.
+SMALL_BODY = 24
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Inlines calls, drops dead code and repeats, and folds transposes into dots."""
+
+    # A decorated function with the same options is part of the same rewrite.
+    options: Options
+
+    def load(self, jaxpr: Jaxpr, facts: Sequence[Fact], mesh: Mapping[str, int] | None) -> Graph:
+        graph = Graph(jaxpr, mesh)
+        inputs = [graph.declare(*pair) for pair in zip(compat.opened(jaxpr).invars, facts)]
+        self.fill(graph, jaxpr, inputs)
+        return graph
+
+    def fill(self, graph: Graph, jaxpr: Jaxpr, inputs: Sequence[Atom]) -> None:
+        graph.set_outputs(self._copy(graph, jaxpr, inputs, None))
+        fold_transposes(graph)
+
+    def _copy(
+        self, graph: Graph, jaxpr: Jaxpr, inputs: Sequence[Atom], call: JaxprEqn | None
+    ) -> list[Atom]:
+        body = compat.opened(jaxpr)
+        values: dict[Var, Atom] = dict(zip(body.invars, inputs, strict=True))
+        for var, constant in zip(body.constvars, getattr(jaxpr, "consts", ())):
+            # Held in the graph as a literal, behind a variable that dots can share.
+            literal = Literal(constant, var.aval)
+            eqn = new_eqn(call or body.eqns[0], primitives.stop_gradient_p, [literal], {})
+            values[var] = graph.add(eqn)[0]
+        kept_whole = self._kept_whole(body.eqns)
+        for eqn in body.eqns:
+            operands = [values[x] if isinstance(x, Var) else x for x in eqn.invars]
+            source = eqn.source_info if call is None else _inside(call, eqn)
+            # A ref's effects name its variable, and no call with such effects is inlined.
+            results = eqn.outvars if call is None else [Var(var.aval) for var in eqn.outvars]
+            copy = eqn.replace(invars=operands, outvars=list(results), source_info=source)
+            if eqn.primitive.name in IDENTITIES:
+                results = operands
+            elif eqn not in kept_whole and (inner := self._inlinable(eqn)) is not None:
+                results = self._copy(graph, inner, operands, copy)
+            else:
+                results = graph.add(copy)
+                graph.eqns.append(copy)
+            values.update(zip(eqn.outvars, results))
+        return [values[x] if isinstance(x, Var) else x for x in body.outvars]
+
+    def _inlinable(self, eqn: JaxprEqn) -> Jaxpr | None:
+        name, params = eqn.primitive.name, eqn.params
+        if name in ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"):
+            body = params["call_jaxpr"]
+        elif name == "jit" and compat.is_plain_jit(eqn):
+            body = params["jaxpr"]
+        elif name == OUR_CALL and params["options"] == self.options:
+            body = params["call_jaxpr"].source
+        elif name == "remat2" and not (params["differentiated"] and params["prevent_cse"]):
+            body = params["jaxpr"]
+        else:
+            return None
+        same_tags = all(inner.ctx is eqn.ctx for inner in compat.opened(body).eqns)
+        untagged = not eqn.ctx.xla_metadata
+        return body if (same_tags or untagged) and not any(map(compat.is_state, eqn.effects)) else None
+
+    def _kept_whole(self, eqns: Sequence[JaxprEqn]) -> set[JaxprEqn]:
+        """Calls to a large function that is called again, with nothing to share between calls."""
+        jits = [eqn for eqn in eqns if eqn.primitive.name == "jit"]
+        calls = Counter(eqn.params["jaxpr"] for eqn in jits)
+        large = {b for b, count in calls.items() if count > 1 and len(b.eqns) > SMALL_BODY}
+        if not large:
+            return set()
+        exposed = {body: _inputs_of_dots(body) for body in large}
+        operands = {
+            eqn: {x for i, x in enumerate(eqn.invars) if isinstance(x, Var) and i in wanted}
+            for eqn in jits
+            if (wanted := exposed.get(eqn.params["jaxpr"])) is not None
+        }
+        uses = Counter(x for own in operands.values() for x in own)
+        cut = {x for eqn in eqns if is_unpacking(eqn) for x in eqn.outvars}
+        return {eqn for eqn, own in operands.items() if all(uses[x] == 1 for x in own) and not own & cut}
+
+
+UNPACKING_SCOPE = "jaxfuse_unpack"
+
+
+def is_unpacking(eqn: JaxprEqn) -> bool:
+    """Whether an equation takes packed weights apart."""
+    views = ("split", "unstack", "transpose", "reshape")
+    return eqn.primitive.name in views and UNPACKING_SCOPE in str(eqn.source_info.name_stack)
+
+
+def _inside(call: JaxprEqn, eqn: JaxprEqn) -> Any:
+    names = call.source_info.name_stack + eqn.source_info.name_stack
+    return eqn.source_info.replace(name_stack=names)
+
+
+def _inputs_of_dots(jaxpr: Jaxpr) -> set[int]:
+    """The inputs that reach a dot or a further call, as they are or as a cast or a view."""
+    wanted: set[Atom] = set()
+    for eqn in reversed(jaxpr.eqns):
+        name = eqn.primitive.name
+        passes = name in VIEWS or name == "convert_element_type"
+        calls_dots = name == "jit" and _inputs_of_dots(eqn.params["jaxpr"])
+        if name in CONTRACTIONS or calls_dots or (passes and eqn.outvars[0] in wanted):
+            wanted.update(x for x in eqn.invars if isinstance(x, Var))
+    return {i for i, var in enumerate(compat.opened(jaxpr).invars) if var in wanted}
+
+
+def fold_transposes(graph: Graph) -> None:
+    """Let dots take over the transposes before and after them, as XLA will."""
+    for eqn in graph.of_kind(["dot_general"]):
+        graph.refresh(eqn)
+        dot = Contraction.of(eqn)
+        if not dot.mergeable:
+            continue
+        lhs, rhs = (_before_transpose(graph, operand) for operand in dot.operands)
+        result, user = dot.result, graph.sole_user(dot.result)
+        swap = swapped_order(len(lhs.batch), len(lhs.free), len(rhs.free))
+        if user and dot.is_symmetric and tuple(user.params.get("permutation", [-1])) == swap:
+            lhs, rhs, result = rhs, lhs, user.outvars[0]
+            dot = dot.giving(result)
+        elif (lhs, rhs) == dot.operands:
+            continue
+        try:
+            graph.redirect({result: dot.emit(Builder(graph, eqn), lhs, rhs)})
+        except Refusal:
+            continue
+    graph.settle()
+
+
+def _before_transpose(graph: Graph, operand: Operand) -> Operand:
+    while eqn := graph.producer(operand.value, "transpose"):
+        order = eqn.params["permutation"]
+        folded = Operand(eqn.invars[0], *(tuple(order[a] for a in axes) for axes in operand.roles))
+        if list(folded.free) != sorted(folded.free):
+            break
+        operand = folded
+    return operand

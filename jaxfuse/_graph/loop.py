@@ -1,0 +1,101 @@
+"""A `scan` or a `while`, opened so that values can be moved in and out of its body."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, Dim, aval
+from jaxfuse._graph.bodies import Body
+from jaxfuse._graph.graph import Fact, Graph
+from jaxfuse._graph.primitives import REPEATABLE
+
+# A `while` does not say how often it runs. Low, since a wrong guess must not cost much.
+ASSUMED_STEPS = 8
+
+
+def steps_of(eqn: JaxprEqn) -> Dim:
+    return eqn.params.get("length", ASSUMED_STEPS)
+
+
+@dataclass(eq=False)
+class Carry:
+    inner: Var
+    initial: Atom
+    final: Var
+
+
+class Loop:
+    """The body's outputs are the next carries, then one slice of each of `ys`."""
+
+    def __init__(self, outer: Graph, eqn: JaxprEqn, opened: Body, body: Graph) -> None:
+        self.outer, self.eqn, self.body = outer, eqn, body
+        self.steps = steps_of(eqn)
+        inputs = list(zip(body.inputs, (eqn.invars[i] for i in opened.operands), opened.passing))
+        self.consts = {inner: atom for inner, atom, how in inputs if how == "whole"}
+        self.xs = {inner: atom for inner, atom, how in inputs if how == "sliced"}
+        carried = [(inner, atom) for inner, atom, how in inputs if how == "carried"]
+        self.carries = [Carry(*pair, final) for pair, final in zip(carried, eqn.outvars)]
+        self.ys = list(eqn.outvars[len(carried) :])
+
+    @property
+    def is_scan(self) -> bool:
+        return self.eqn.primitive is lax.scan_p
+
+    def invariants(self) -> set[Var]:
+        """The body's values that are the same at every step."""
+        found = set(self.consts)
+        for eqn in self.body.of_kind(REPEATABLE):
+            if all(x in found for x in eqn.invars if isinstance(x, Var)):
+                found.update(eqn.outvars)
+        return found
+
+    def before_loop(self, values: Sequence[Atom]) -> list[Atom]:
+        """Invariant values of the body, computed outside it."""
+        outside: dict[Var, Atom] = {x: self.outer.current(a) for x, a in self.consts.items()}
+        self.outer.replay(self.body.ancestors(values), outside)
+        return [outside[x] if isinstance(x, Var) else x for x in map(self.body.current, values)]
+
+    def feed(self, inner: Var, value: Atom, sliced: bool) -> None:
+        """Hand the body `value`, or one slice of it for each step, in place of `inner`."""
+        fact = Fact(None, self.body.reuse_of([inner]) if not sliced else 1, self.body.spec(inner))
+        var = self.body.new_input(inner.aval, fact)
+        (self.xs if sliced else self.consts)[var] = value
+        self.body.redirect({inner: var})
+        self.outer.keep([value])
+        self.body.changed = True
+
+    def for_all_steps(self, inner: Atom) -> Var:
+        """A variable, not yet defined, for the values that `inner` takes."""
+        value = aval(inner)
+        spec = value.sharding.spec.update(partitions=(None, *value.sharding.spec.partitions))
+        shape = (self.steps, *value.shape)
+        var = Var(value.update(shape=shape, sharding=value.sharding.update(spec=spec)))
+        known = self.body.spec(inner)
+        self.outer.specs[var] = None if known is None else ((), *known)
+        return var
+
+    def scan_params(self, body: Graph, consts: int, carried: int) -> dict[str, Any]:
+        xs, ys = len(body.inputs) - consts - carried, len(body.outputs) - carried
+        return compat.scan_arity(consts, carried, xs, ys) | {"jaxpr": body.to_jaxpr()}
+
+    def close(self, condition: Any = None) -> None:
+        """Put the body back into its equation. A `while` also needs its condition."""
+        self.body.settle()
+        consts, xs = (
+            {inner: atom for inner, atom in inputs.items() if inner in self.body.users}
+            for inputs in (self.consts, self.xs)
+        )
+        self.body.inputs = [*consts, *(carry.inner for carry in self.carries), *xs]
+        operands = [*consts.values(), *(carry.initial for carry in self.carries), *xs.values()]
+        if self.is_scan:
+            params = self.scan_params(self.body, len(consts), len(self.carries))
+        else:
+            operands = [*self.eqn.invars[: self.eqn.params["cond_nconsts"]], *operands]
+            params = {"cond_jaxpr": condition, "body_jaxpr": self.body.to_jaxpr()}
+            params["body_nconsts"] = len(consts)
+        self.outer.substitute(self.eqn, operands, **params)
+        self.outer.adopt_results(self.eqn, [*(carry.final for carry in self.carries), *self.ys])

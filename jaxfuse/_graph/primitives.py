@@ -1,0 +1,31 @@
+"""What we know about primitives, by name. Any other passes through untouched."""
+
+CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated"})
+
+# Each entry of the result depends on the same entry of each operand, and on nothing else.
+ELEMENTWISE = frozenset(
+    """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    clz complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
+    floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic lt max
+    min mul ne neg nextafter not one_minus_square or polygamma population_count pow pvary real
+    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
+    sign sin sinh sqrt square sub tan tanh xor zeta
+    """.split()  # noqa: SIM905
+)
+
+REDUCTIONS = frozenset(
+    f"reduce_{kind}" for kind in ("sum", "max", "min", "prod", "and", "or", "xor")
+)
+JOINS = frozenset({"concatenate", "stack"})
+CUTS = frozenset({"split", "unstack"})
+VIEWS = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})
+INDEXING = frozenset({"slice", "dynamic_slice", "gather", "pad", "rev", "iota"})
+
+# These only steer derivatives, and every derivative is taken before the rewrite.
+IDENTITIES = frozenset({"stop_gradient", "name"})
+
+# Cheap, and with nothing to them but their values.
+LIGHT = ELEMENTWISE | REDUCTIONS | JOINS | CUTS | VIEWS | INDEXING | IDENTITIES
+# Equal operands give equal results, so one copy may stand in for another, anywhere.
+REPEATABLE = LIGHT | CONTRACTIONS

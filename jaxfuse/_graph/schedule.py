@@ -1,0 +1,131 @@
+"""Find equations that can run together, during one topological sort.
+
+Candidates wait in buckets by key while everything else runs. Whatever is in one bucket when
+nothing else can run is independent, and merging it cannot close a cycle with another group.
+"""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from jax.extend.core import JaxprEqn
+
+from jaxfuse._graph.graph import Graph
+
+# Given the waiting equations, rewrites some and returns those.
+Merge = Callable[[list[JaxprEqn]], Iterable[JaxprEqn]]
+
+
+@dataclass(eq=False)
+class Bucket:
+    """Equations with one key."""
+
+    merge: Merge
+    # How many equations will ever come, less those that have left.
+    expected: int = 0
+    # Whether to give up on this bucket before one that may hold dots.
+    optional: bool = False
+    waiting: dict[JaxprEqn, None] = field(default_factory=dict)
+    version: int = 0
+
+
+# The buckets of an equation whose operands are all final.
+Matcher = Callable[[JaxprEqn], Sequence[Bucket]]
+
+
+def buckets_by_key(
+    keys: Iterable[tuple[JaxprEqn, Hashable]],
+    merge: Callable[[Hashable, list[JaxprEqn]], Iterable[JaxprEqn]],
+) -> dict[JaxprEqn, list[Bucket]]:
+    """The buckets of each equation that has a key in common with another."""
+    members: dict[Hashable, dict[JaxprEqn, None]] = defaultdict(dict)
+    for eqn, key in keys:
+        members[key][eqn] = None
+    buckets: dict[JaxprEqn, list[Bucket]] = {}
+    for key, eqns in members.items():
+        if len(eqns) > 1:
+            bucket = Bucket(lambda ready, key=key: merge(key, ready), len(eqns))
+            for eqn in eqns:
+                buckets.setdefault(eqn, []).append(bucket)
+    return buckets
+
+
+def sweep(graph: Graph, match: Matcher) -> None:
+    graph.settle()
+    _Sweep(graph, match).run()
+    graph.settle()
+
+
+class _Sweep:
+    def __init__(self, graph: Graph, match: Matcher) -> None:
+        self.graph, self.match = graph, match
+        self.dependents: dict[JaxprEqn, list[JaxprEqn]] = defaultdict(list)
+        self.blockers: dict[JaxprEqn, int] = dict.fromkeys(graph.eqns, 0)
+        for eqn in graph.eqns:
+            for earlier in graph.prerequisites(eqn):
+                self.dependents[earlier].append(eqn)
+                self.blockers[eqn] += 1
+        self.ready = [graph.position[eqn] for eqn, count in self.blockers.items() if not count]
+        self.held: dict[JaxprEqn, list[Bucket]] = {}
+        graph.withheld = self.held
+        self.touched: dict[Bucket, None] = {}
+        self.queue: list[tuple[tuple[int, int, int], int, int, Bucket]] = []
+        self.ticket = itertools.count()
+
+    def run(self) -> None:
+        while True:
+            self._drain()
+            bucket = self._best()
+            if bucket is None:
+                return
+            members = sorted(bucket.waiting, key=self.graph.position.__getitem__)
+            merged = set(bucket.merge(members))
+            for eqn in members:
+                for left in list(self.held[eqn]) if eqn in merged else [bucket]:
+                    self._leave(eqn, left)
+
+    def _drain(self) -> None:
+        while self.ready:
+            eqn = self.graph.eqns[heapq.heappop(self.ready)]
+            self.graph.refresh(eqn)
+            buckets = list(self.match(eqn))
+            if not buckets:
+                self._finish(eqn)
+                continue
+            self.held[eqn] = buckets
+            for bucket in buckets:
+                bucket.waiting[eqn] = None
+                self.touched[bucket] = None
+
+    def _best(self) -> Bucket | None:
+        """The largest bucket that is complete; failing that, the one that has waited longest."""
+        for bucket in self.touched:
+            bucket.version += 1
+            if size := len(bucket.waiting):
+                first = self.graph.position[next(iter(bucket.waiting))]
+                complete = size >= bucket.expected
+                rank = (0, -size, first) if complete else (2 - bucket.optional, first, -size)
+                heapq.heappush(self.queue, (rank, next(self.ticket), bucket.version, bucket))
+        self.touched.clear()
+        while self.queue:
+            _, _, version, bucket = heapq.heappop(self.queue)
+            if version == bucket.version:
+                return bucket
+        return None
+
+    def _leave(self, eqn: JaxprEqn, bucket: Bucket) -> None:
+        del bucket.waiting[eqn]
+        bucket.expected -= 1
+        self.touched[bucket] = None
+        self.held[eqn].remove(bucket)
+        if not self.held[eqn]:
+            del self.held[eqn]
+            self._finish(eqn)
+
+    def _finish(self, eqn: JaxprEqn) -> None:
+        for later in self.dependents[eqn]:
+            self.blockers[later] -= 1
+            if not self.blockers[later]:
+                heapq.heappush(self.ready, self.graph.position[later])

@@ -1,0 +1,1 @@
+"""Weights that are joined and laid out once."""

@@ -1,0 +1,137 @@
+"""The "epilogue" rule: what follows every branch of a merge runs once, before the split."""
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxfuse._base.compat import Atom, aval
+from jaxfuse._cost.planner import Planner, Propose
+from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.load import is_unpacking
+from jaxfuse._graph.primitives import CUTS, JOINS
+from jaxfuse._graph.schedule import Bucket, Merge, sweep
+from jaxfuse._rules import lockstep
+
+
+def sweep_with_epilogues(
+    graph: Graph, planner: Planner, dots: Mapping[JaxprEqn, Sequence[Bucket]]
+) -> None:
+    """Merge the buckets of `dots`. Epilogues go in the same sweep, since they make joins free."""
+    if not planner.uses("epilogue"):
+        sweep(graph, lambda eqn: dots.get(eqn, ()))
+        return
+    epilogues = _Epilogues(graph, planner)
+    for bucket in {bucket for buckets in dots.values() for bucket in buckets}:
+        bucket.merge = functools.partial(epilogues.follow, bucket.merge)
+    sweep(graph, lambda eqn: dots.get(eqn) or epilogues.match(eqn))
+
+
+@dataclass
+class _Chain:
+    """The steps that follow one split. The policy is asked about the first, and only that."""
+
+    accepted: bool = False
+
+
+class _Epilogues:
+    def __init__(self, graph: Graph, planner: Planner) -> None:
+        self.graph, self.planner = graph, planner
+        self.chains: dict[JaxprEqn, _Chain] = {}
+        self.branch_counts: set[int] = set()
+        self.buckets: dict[Hashable, Bucket] = {}
+        self.arrivals: Counter[Hashable] = Counter()
+        self.branch: dict[JaxprEqn, int] = {}
+
+    def follow(self, merge: Merge, ready: list[JaxprEqn]) -> Iterable[JaxprEqn]:
+        merged = list(merge(ready))
+        if merged and (cut := self.graph.producer(self.graph.current(merged[0].outvars[0]), *CUTS)):
+            self.chains[cut] = _Chain()
+            self.branch_counts.add(len(merged))
+        return merged
+
+    def match(self, eqn: JaxprEqn) -> Sequence[Bucket]:
+        name = eqn.primitive.name
+        if name in CUTS and (len(eqn.outvars) in self.branch_counts or is_unpacking(eqn)):
+            # A backward pass starts from the cut that mirrors a join of the branches.
+            self.chains.setdefault(eqn, _Chain())
+        elif name in JOINS and self.chains:
+            self._undo(eqn)
+        elif name in lockstep.SUPPORTED and self.chains:
+            return self._buckets(eqn)
+        return ()
+
+    def _buckets(self, eqn: JaxprEqn) -> Sequence[Bucket]:
+        cuts = [self.graph.producer(x, *CUTS) for x in eqn.invars]
+        cuts = [cut if cut in self.chains else None for cut in cuts]
+        cut, piece = next(((c, x) for c, x in zip(cuts, eqn.invars) if c), (None, None))
+        if cut is None or not isinstance(piece, Var) or len(cut.outvars) < 2:
+            return ()
+        branch = self.branch[eqn] = self.graph.piece_index[piece]
+        kind = (eqn.primitive, eqn.ctx, *eqn.params.items(), *(aval(x).dtype for x in eqn.invars))
+        sizes = shape(piece) if eqn.primitive.name in lockstep.WITH_AXES else None
+        key = (*cuts, kind, sizes)
+        # A branch may do the same thing to its piece twice: pair them up in order.
+        self.arrivals[key, branch] += 1
+        key = key, self.arrivals[key, branch]
+        if key not in self.buckets:
+            merge = functools.partial(self._merge, cut)
+            self.buckets[key] = Bucket(merge, len(cut.outvars), optional=True)
+        return [self.buckets[key]]
+
+    def _merge(self, cut: JaxprEqn, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
+        if len(ready) < len(cut.outvars):
+            return ()
+        members, chain = sorted(ready, key=self.branch.__getitem__), self.chains[cut]
+
+        def propose(members: Sequence[JaxprEqn]) -> Proposal:
+            pieces = lockstep.run_once(Builder(self.graph, members[0]), cut, members)
+            replacements = {eqn.outvars[0]: piece for eqn, piece in zip(members, pieces)}
+            # The new split stands in for the old one.
+            return Proposal(replacements, [self.graph.source(pieces[0])], riskless=True)
+
+        if chain.accepted:
+            merged = self._extend(members, propose)
+        else:
+            merged = self.planner.merge(self.graph, "epilogue", members, propose)
+        if merged and (new := self.graph.producer(self.graph.current(members[0].outvars[0]))):
+            chain.accepted = True
+            self.chains[new] = chain
+        return merged
+
+    def _extend(self, members: Sequence[JaxprEqn], propose: Propose) -> Sequence[JaxprEqn]:
+        try:
+            offer = self.planner.offer(self.graph, members, propose(members))
+        except Refusal:
+            return ()
+        if not self.planner.options.forced and not self.planner.expects_gain(offer)[0]:
+            return ()
+        return self.planner.carry_out(self.graph, offer)
+
+    def _undo(self, join: JaxprEqn) -> None:
+        """Drop a split that the program joins up again."""
+        build, parts = Builder(self.graph, join), self._parts(join)
+        if self.graph.producer(parts[0], *CUTS) not in self.chains:
+            return
+        try:
+            if join.primitive.name == "stack":
+                whole = build.undo_stack(parts, join.params["axis"])
+            else:
+                whole = build.undo_join(parts, join.params["dimension"])
+        except Refusal:
+            return
+        if whole is not None:
+            self.graph.redirect({join.outvars[0]: whole})
+
+    def _parts(self, join: JaxprEqn) -> list[Atom]:
+        """`jnp.concatenate` joins a long list in stages."""
+        parts: list[Atom] = []
+        for atom in join.invars:
+            inner = self.graph.producer(atom, "concatenate")
+            staged = inner and inner.params == join.params and len(inner.invars) <= 16
+            parts += inner.invars if inner and staged else [atom]
+        return parts

@@ -1,0 +1,101 @@
+"""Do once, on joined operands, what every branch does to its own piece of a split."""
+
+import math
+from collections.abc import Sequence
+
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxfuse._base.compat import Atom, Shape
+from jaxfuse._graph.builder import Builder, inserted, shape, with_item
+from jaxfuse._graph.graph import Refusal, explicit_spec, identity
+from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
+
+# These need branches of one shape, which can be given an axis of their own.
+WITH_AXES = REDUCTIONS | VIEWS | {"slice"}
+SUPPORTED = (ELEMENTWISE - {"pvary"}) | WITH_AXES
+
+
+def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list[Atom]:
+    """The result of each member. They are in the order of the pieces of `cut`."""
+    first, axis = members[0], cut.params["axis"]
+    columns = list(zip(*(eqn.invars for eqn in members)))
+    results = [shape(eqn.outvars[0]) for eqn in members]
+    if first.params.get("sharding") is not None and first.primitive.name in ELEMENTWISE:
+        raise Refusal("The branches reshard their results.")
+    if first.primitive.name in ELEMENTWISE and cut.primitive is lax.split_p:
+        if len({with_item(result, axis) for result in results}) > 1:
+            raise Refusal("The branches broadcast to different shapes.")
+        widths = [result[axis] for result in results]
+        operands = [_joined(build, column, results[0], widths, axis) for column in columns]
+        return build.split(build.emit(first.primitive, *operands, **first.params), widths, axis)
+    if len(set(results)) > 1:
+        raise Refusal("The branches differ in shape.")
+    if first.primitive.name in WITH_AXES:
+        return build.unstack(*_with_branch_axis(build, first, build.stack(columns[0], axis), axis))
+    axis = axis if len(shape(cut.outvars[0])) == len(results[0]) else 0
+    operands = [_stacked(build, column, results[0], axis) for column in columns]
+    return build.unstack(build.emit(first.primitive, *operands, **first.params), axis)
+
+
+def _smallest_common(column: Sequence[Atom], result: Shape) -> Shape:
+    """`result`, with size 1 on each axis that every operand broadcasts along."""
+    shapes = {shape(atom) for atom in column if shape(atom)}
+    return tuple(1 if all(s[a] == 1 for s in shapes) else size for a, size in enumerate(result))
+
+
+def _is_uniform(column: Sequence[Atom]) -> bool:
+    return len(set(map(identity, column))) == 1
+
+
+def _joined(build: Builder, column: Sequence[Atom], result: Shape, widths: Shape, axis: int) -> Atom:
+    if _is_uniform(column) and shape(column[0])[axis : axis + 1] in ((), (1,)):
+        return column[0]
+    common = _smallest_common(column, result)
+    parts = [build.broadcast(x, with_item(common, axis, width)) for x, width in zip(column, widths)]
+    return build.join(parts, axis)
+
+
+def _stacked(build: Builder, column: Sequence[Atom], result: Shape, axis: int) -> Atom:
+    own = shape(column[0])
+    if _is_uniform(column):
+        others = with_item(range(len(own) + 1), axis)
+        return build.broadcast(column[0], inserted(own, axis, 1), others) if own else column[0]
+    common = _smallest_common(column, result)
+    return build.stack([build.broadcast(x, common) for x in column], axis)
+
+
+def _with_branch_axis(build: Builder, eqn: JaxprEqn, x: Atom, axis: int) -> tuple[Atom, int]:
+    """`eqn` on an operand with one more axis, and where that axis ends up."""
+    name, params, count = eqn.primitive.name, eqn.params, shape(x)[axis]
+    old, new = shape(eqn.invars[0]), shape(eqn.outvars[0])
+
+    def shifted(axes: Sequence[int], past: int) -> tuple[int, ...]:
+        return tuple(a + (a >= past) for a in axes)
+
+    reshards = name in VIEWS and any(explicit_spec(eqn.outvars[0])) and not any(explicit_spec(x))
+    if params.get("out_sharding") is not None or reshards:
+        raise Refusal("The branches reshard their results.")
+    if name in REDUCTIONS:
+        reduced = build.emit(eqn.primitive, x, **params | {"axes": shifted(params["axes"], axis)})
+        return reduced, axis - sum(a < axis for a in params["axes"])
+    if name == "broadcast_in_dim":
+        kept = params["broadcast_dimensions"]
+        place = kept[axis] if axis < len(kept) else len(new)
+        axes = inserted(shifted(kept, place), axis, place)
+        return build.broadcast(x, inserted(new, place, count), axes), place
+    if name == "transpose":
+        order = params["permutation"]
+        place = order.index(axis) if axis < len(order) else axis
+        return build.transpose(x, inserted(shifted(order, axis), place, axis)), place
+    if name == "slice":
+        fills = {"start_indices": 0, "limit_indices": count, "strides": 1}
+        grown = {k: params[k] and inserted(params[k], axis, fill) for k, fill in fills.items()}
+        return build.emit(eqn.primitive, x, **grown), axis
+    if name == "reshape" and params["dimensions"] is not None:
+        raise Refusal("The branches transpose as they reshape.")
+    outside = [math.prod(new[:place]) for place in range(len(new) + 1)]
+    if math.prod(old[:axis]) not in outside:
+        raise Refusal("The branches reshape across the joined axis.")
+    place = outside.index(math.prod(old[:axis]))
+    return build.reshape(x, inserted(new, place, count)), place

@@ -1,0 +1,161 @@
+"""The "shared" rule: dots or convolutions with an operand in common become one, plus a split."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import JaxprEqn
+
+from jaxfuse._base.compat import Atom
+from jaxfuse._cost.planner import Planner
+from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
+from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.schedule import buckets_by_key
+from jaxfuse._rules import joining
+from jaxfuse._rules.epilogue import sweep_with_epilogues
+
+# Merged dots may share an operand in turn, as when several inputs meet several weights.
+MOST_PASSES = 3
+
+
+class Key(NamedTuple):
+    operand: Atom
+    axes: Hashable
+    settings: Hashable
+    types: Hashable
+    tags: Hashable
+    sharding: Hashable
+    layout: Hashable
+
+
+DIFFERENCES = {
+    "axes": "they sum or batch over different axes of it",
+    "settings": "they differ in kind, precision, stride, padding or dilation",
+    "types": "their other operands or their results differ in type",
+    "tags": "they are tagged differently for the compiler",
+    "sharding": "their other operands or their results are sharded differently",
+    "layout": "their other operands differ in layout or window size",
+}
+
+
+def apply(graph: Graph, planner: Planner) -> None:
+    for attempt in range(MOST_PASSES):
+        if not _Pass(graph, planner).run(explain_misses=attempt == 0):
+            return
+
+
+class _Pass:
+    def __init__(self, graph: Graph, planner: Planner) -> None:
+        self.graph, self.planner = graph, planner
+        self.sides: dict[tuple[JaxprEqn, Key], int] = {}
+        self.waves: dict[Key, list[Sequence[JaxprEqn]]] = defaultdict(list)
+        self.merged: set[JaxprEqn] = set()
+        for op in joining.contractions(graph):
+            for side in 1, 0:
+                self.sides[op.eqn, _key(graph, op, side)] = side
+
+    def run(self, explain_misses: bool) -> bool:
+        buckets = buckets_by_key(self.sides, self._merge)
+        if buckets:
+            sweep_with_epilogues(self.graph, self.planner, buckets)
+        if explain_misses and self.planner.explaining:
+            self._explain_misses()
+        return len(self.merged) > 2
+
+    def _merge(self, key: Any, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
+        self.waves[key].append(ready)
+        own = {eqn: eqn.invars[1 - self.sides[eqn, key]] for eqn in ready}
+
+        def propose(members: Sequence[JaxprEqn]) -> Proposal:
+            ordered = joining.joining_order(self.graph, {eqn: [own[eqn]] for eqn in members})
+            ops = [(Contraction.of(eqn), self.sides[eqn, key]) for eqn in ordered]
+            return _join(Builder(self.graph, members[0]), ops)
+
+        def weight(eqn: JaxprEqn) -> int:
+            return joining.elements(self.planner, own[eqn])
+
+        merged = self.planner.merge(self.graph, "shared", ready, propose, weight)
+        self.merged.update(merged)
+        return merged
+
+    def _explain_misses(self) -> None:
+        kinds: dict[Atom, dict[Key, JaxprEqn]] = defaultdict(dict)
+        for eqn, key in self.sides:
+            kinds[key.operand].setdefault(key, eqn)
+        for examples in kinds.values():
+            keys, eqns = list(examples), list(dict.fromkeys(examples.values()))
+            if len(eqns) > 1 and not self.merged.issuperset(eqns):
+                field = next(f for f in DIFFERENCES if len({getattr(k, f) for k in keys}) > 1)
+                reason = f"They share an operand, but {DIFFERENCES[field]}."
+                self.planner.near_miss(self.graph, "shared", eqns, reason)
+        for waves in self.waves.values():
+            if len(waves) > 1 and any(len(w) == 1 and w[0] not in self.merged for w in waves):
+                reason = "They share an operand, but one depends on a result that needs another."
+                self.planner.near_miss(self.graph, "shared", [wave[0] for wave in waves], reason)
+
+
+def _key(graph: Graph, op: Contraction, side: int) -> Key:
+    shared, own = op.operands[side], op.operands[1 - side]
+    if not op.is_dot:
+        layout: Hashable = side, op.window(1 - side, "free")
+    elif op.is_sharded(graph):
+        layout = side, own.roles
+    else:
+        layout = None if op.is_symmetric else side
+    return Key(
+        shared.value,
+        (shared.batch, tuple(sorted(shared.summed))),
+        op.settings,
+        joining.types(own.value, op.result),
+        op.eqn.ctx,
+        joining.placement(graph, own.value, op.result),
+        layout,
+    )
+
+
+def _join(build: Builder, members: Sequence[tuple[Contraction, int]]) -> Proposal:
+    graph = build.graph
+    first, side = members[0]
+    if first.groups[1] > 1 or (first.groups[0] > 1 and side == 0):
+        raise Refusal("Joining grouped convolutions would hand filters to the wrong group.")
+    shared = first.operands[side]
+    parts = [_paired_like(shared, op.operands[at], op.operands[1 - at]) for op, at in members]
+
+    def merged(own: Operand) -> tuple[Atom, Contraction]:
+        lhs, rhs = (own, shared) if side else (shared, own)
+        result = first.emit(build, lhs, rhs, new_axis=len(lhs.batch) + (not side) * len(lhs.free))
+        return result, Contraction.of(graph.source(result))
+
+    if all(not part.free and part.roles == parts[0].roles for part in parts):
+        stacked = build.stack([part.value for part in parts], 0)
+        result, op = merged(parts[0].with_new_axis(stacked, "free"))
+        pieces = build.unstack(result, op.result_axis(1 - side, 0))
+    else:
+        index = joining.joinable_index(graph, parts, "free")
+        aligned = parts if index is not None else joining.flattened(build, parts, "free")
+        axis = aligned[0].free[index or 0]
+        shards = graph.shards(aligned[0].value, axis)
+        if index is not None:
+            shards = max(shards, graph.shards(first.result, first.result_axis(1 - side, axis)))
+        joined = build.join([part.value for part in aligned], axis, shards)
+        result, op = merged(aligned[0].holding(joined))
+        widths = [shape(part.value)[axis] for part in aligned]
+        pieces = build.split(result, widths, op.result_axis(1 - side, axis), shards)
+
+    replacements = {}
+    for (op, at), part, piece in zip(members, parts, pieces):
+        free = [shared.sizes(shared.free), part.sizes(part.free)][:: -1 if side else 1]
+        if op.is_dot:
+            piece = build.reshape(piece, (*shared.sizes(shared.batch), *free[0], *free[1]))
+        if at != side:
+            piece = build.transpose(piece, swapped_order(len(shared.batch), *map(len, free)))
+        replacements[op.result] = piece
+    return Proposal(replacements)
+
+
+def _paired_like(pattern: Operand, shared: Operand, own: Operand) -> Operand:
+    """`own`, with its summed axes listed to pair up with those of `pattern`."""
+    partner = dict(zip(shared.summed, own.summed))
+    return own._replace(summed=tuple(partner[axis] for axis in pattern.summed))

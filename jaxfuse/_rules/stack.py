@@ -1,0 +1,41 @@
+"""The "stack" rule: independent dots of one shape become one batched dot."""
+
+from collections.abc import Hashable, Sequence
+
+from jax.extend.core import JaxprEqn
+
+from jaxfuse._cost.planner import Planner
+from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.contraction import Contraction, Operand
+from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.schedule import buckets_by_key
+from jaxfuse._rules import joining
+from jaxfuse._rules.epilogue import sweep_with_epilogues
+
+
+def apply(graph: Graph, planner: Planner) -> None:
+    def propose(members: Sequence[JaxprEqn]) -> Proposal:
+        build = Builder(graph, members[0])
+        ordered = joining.joining_order(graph, {eqn: eqn.invars for eqn in members})
+        ops = [Contraction.of(eqn) for eqn in ordered]
+        lhs, rhs = (_stacked(build, column) for column in zip(*(op.operands for op in ops)))
+        pieces = build.unstack(ops[0].emit(build, lhs, rhs), 0)
+        return Proposal({op.result: piece for op, piece in zip(ops, pieces)})
+
+    keys = [(op.eqn, _key(graph, op)) for op in joining.contractions(graph) if op.is_dot]
+    buckets = buckets_by_key(keys, lambda _, ready: planner.merge(graph, "stack", ready, propose))
+    if buckets:
+        sweep_with_epilogues(graph, planner, buckets)
+
+
+def _key(graph: Graph, op: Contraction) -> Hashable:
+    values = (*op.eqn.invars, op.result)
+    sizes = tuple(operand.sizes(axes) for operand in op.operands for axes in operand.roles)
+    return sizes, op.settings, joining.types(*values), op.eqn.ctx, joining.placement(graph, *values)
+
+
+def _stacked(build: Builder, operands: Sequence[Operand]) -> Operand:
+    if any(operand.roles != operands[0].roles for operand in operands):
+        operands = joining.flattened(build, operands)
+    return operands[0].with_new_axis(build.stack([x.value for x in operands], 0), "batch")

@@ -1,0 +1,138 @@
+"""The primitive that carries a program, as written, until it is lowered.
+
+Transformations around a decorated function apply to the program as written (see
+`transformations.py`), so they cannot couple its branches or lose a custom derivative. The rewrite
+happens at lowering, when the backward pass exists and the shardings are known.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+from jax.interpreters import partial_eval as pe
+
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.options import Options
+from jaxfuse._engine.optimise import optimise
+from jaxfuse._engine.program import Program
+from jaxfuse._engine.rewrite import Setting, is_contraction
+from jaxfuse._graph.load import OUR_CALL
+from jaxfuse._transform import setting
+
+_suspended = contextvars.ContextVar("jaxfuse_suspended", default=False)
+
+
+class _Call(core.Primitive):
+    multiple_results = True
+
+    def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
+        if "subfuns" in params:
+            # `checkify` hands us the program with its checks added.
+            with core.set_current_trace(trace):
+                return call(lambda: params["subfuns"][0].call_wrapped(*args), params["options"])
+        program, kind = params["call_jaxpr"], compat.trace_kind(trace)
+        if kind == "stranger" or (kind == "rules" and program.has_state):
+            with core.set_current_trace(trace):
+                return compat.evaluate(program.source, *args)
+        return super().bind_with_trace(trace, args, avals, params)
+
+
+call_p = _Call(OUR_CALL)
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """Within this, whatever is traced or lowered is not rewritten."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
+
+
+def params_for(program: Program, options: Options, preview: bool = False) -> dict[str, Any]:
+    """`jaxpr` is for readers of a trace. With `preview`, it shows the merges that types allow."""
+    shown = program.source
+    if preview and options.policy != "measure" and not _suspended.get():
+        shown = _optimised(program, options, setting.from_types(program, options))
+    return {"jaxpr": compat.closed(shown), "call_jaxpr": program, "options": options}
+
+
+def call(
+    thunk: Callable[[], Any],
+    options: Options,
+    paths: dict[int, str] | None = None,
+    bucketed: Sequence[Any] = (),
+) -> Any:
+    """Trace `thunk`, and run it through the primitive. `paths` names values by their `id`."""
+    source, operands, tree = compat.trace(thunk)
+    if source.is_high or not compat.contains(source, is_contraction):
+        return tree.unflatten(compat.evaluate(source, *operands))
+    if any(isinstance(operand, jax.Ref) for operand in operands):
+        return tree.unflatten(_call_with_refs(source, operands, options, paths, bucketed))
+    # A result that is an input stays outside, or a loop around us would store it at every step.
+    given = dict(zip(source.invars, operands))
+    computed = [isinstance(x, core.Var) and x not in given for x in source.outvars]
+    trimmed, used = pe.dce_jaxpr(source, computed)
+    operands = [operand for operand, is_used in zip(operands, used) if is_used]
+    program = Program(trimmed, [(paths or {}).get(id(x)) for x in operands], bucketed)
+    results = iter(call_p.bind(*operands, **params_for(program, options, preview=paths is not None)))
+    return tree.unflatten(
+        next(results) if is_computed else given[x] if isinstance(x, core.Var) else x.val
+        for x, is_computed in zip(source.outvars, computed)
+    )
+
+
+def _call_with_refs(source: Jaxpr, operands: Sequence[Any], options: Options, *rest: Any) -> list[Any]:
+    """JAX cannot see into our primitive for refs, so it gets their values and refs of its own."""
+    refs = {i: operand for i, operand in enumerate(operands) if isinstance(operand, jax.Ref)}
+    values = {i: ref[...] for i, ref in refs.items()}
+    written = compat.written_refs(source)
+
+    def pure() -> Any:
+        own = {i: jax.new_ref(value) for i, value in values.items()}
+        results = compat.evaluate(source, *(own.get(i, x) for i, x in enumerate(operands)))
+        return results, {i: ref[...] for i, ref in own.items() if source.invars[i] in written}
+
+    results, updates = call(pure, options, *rest)
+    for i, value in updates.items():
+        refs[i][...] = value
+    return results
+
+
+def _optimised(program: Program, options: Options, known: Setting) -> Jaxpr:
+    if known not in program.derived or options.policy == "measure":
+        program.derived[known] = optimise(program, options, known).jaxpr
+    return program.derived[known]
+
+
+@call_p.def_effectful_abstract_eval
+def _abstract_eval(*_: Any, call_jaxpr: Program, **__: Any) -> Any:
+    source = call_jaxpr.source
+    effects = {effect for effect in source.effects if not compat.is_state(effect)}
+    return [var.aval for var in source.outvars], effects
+
+
+@call_p.def_impl
+def _run(*args: Any, **params: Any) -> Any:
+    program = params["call_jaxpr"]
+    if jax.config.jax_disable_jit:
+        return compat.evaluate(program.source, *args)
+    return program.derived.setdefault("jit", jax.jit(functools.partial(call_p.bind, **params)))(*args)
+
+
+def _lower(context: Any, *args: Any, call_jaxpr: Program, options: Options, **_: Any) -> Any:
+    jaxpr = call_jaxpr.source
+    if not _suspended.get():
+        jaxpr = _optimised(call_jaxpr, options, setting.from_lowering(call_jaxpr, options, context, args))
+    return mlir.lower_fun(functools.partial(compat.evaluate, jaxpr))(context, *args)
+
+
+# Not cached, since a cached rule is given stand-ins that carry no shardings.
+mlir.register_lowering(call_p, _lower, cacheable=False)
