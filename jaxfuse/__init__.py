@@ -1,7 +1,8 @@
 """Merge the parallel dots of a JAX program, where that pays."""
 
 from jaxfuse._base.buckets import exp_buckets, uniform_buckets
-from jaxfuse._base.report import Comparison, Group, Member, Report
+from jaxfuse._base.report import Comparison, Group, Member, PackedWeight, Report
+from jaxfuse._packing.plan import Plan, load_plan, prepack
 from jaxfuse._transform.decorator import combine_parallel
 from jaxfuse._transform.inspection import compare, explain
 
@@ -9,10 +10,14 @@ __all__ = [
     "Comparison",
     "Group",
     "Member",
+    "PackedWeight",
+    "Plan",
     "Report",
     "combine_parallel",
     "compare",
     "exp_buckets",
     "explain",
+    "load_plan",
+    "prepack",
     "uniform_buckets",
 ]

@@ -1,8 +1,10 @@
 """What `explain` and `compare` return."""
 
+import re
 from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxfuse._base import display
 
@@ -58,6 +60,25 @@ class Group:
     merged_shapes: tuple[Shape, ...] = ()
 
 
+@dataclass(frozen=True)
+class PackedWeight:
+    """One array of a packed tree.
+
+    Attributes:
+        name: Its key in the packed tree.
+        shape: Its shape there.
+        leaves: The path and shape of each leaf that it holds.
+        action: `"joined"`, `"transposed"`, `"joined and transposed"` or `"left"`.
+        reason: Why, in a sentence.
+    """
+
+    name: str
+    shape: Shape
+    leaves: tuple[str, ...]
+    action: str
+    reason: str
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What the transform does to one function. It prints as a table.
@@ -67,22 +88,25 @@ class Report:
         dots_after: The same, after the rewrite.
         groups: Every group that was considered, and the near misses.
         notes: Sentences about the whole function.
+        weights: For a plan from `prepack`, how each weight is stored.
     """
 
     dots_before: int
     dots_after: int
     groups: tuple[Group, ...]
     notes: tuple[str, ...] = ()
+    weights: tuple[PackedWeight, ...] = ()
 
     def __repr__(self) -> str:
-        lines = [self._headline(), *self.notes]
-        rows = [cells for _, cells in self._rows()]
-        return "\n".join([*lines, *(["", display.text_table(_COLUMNS, rows)] if rows else [])])
+        tables = [(_COLUMNS, [cells for _, cells in self._rows()]), (_WEIGHT_COLUMNS, self._weight_rows())]
+        shown = [display.text_table(*table) for table in tables if table[1]]
+        return "\n\n".join(["\n".join([self._headline(), *self.notes]), *shown])
 
     def _repr_html_(self) -> str:
         rows = [[*cells, _picture(group)] for group, cells in self._rows()]
-        table = display.html_table([*_COLUMNS, "before and after"], rows)
-        return display.html_paragraphs([self._headline(), *self.notes]) + table
+        tables = [([*_COLUMNS, "before and after"], rows), (_WEIGHT_COLUMNS, self._weight_rows())]
+        shown = "".join(display.html_table(*table) for table in tables if table[1])
+        return display.html_paragraphs([self._headline(), *self.notes]) + shown
 
     def _headline(self) -> str:
         merged = sum(group.merged for group in self.groups)
@@ -91,12 +115,20 @@ class Report:
 
     def _rows(self) -> list[tuple[Group, list[str]]]:
         """Repeated layers make one row."""
-        kinds = [
-            (g.rule, g.merged, g.reason, g.ranges, tuple((m.shapes, m.source) for m in g.members))
-            for g in self.groups
+
+        def kind(g: Group) -> Hashable:
+            return g.rule, g.merged, g.reason, g.ranges, tuple((m.shapes, m.source) for m in g.members)
+
+        return [(group, _cells(group, count)) for group, count in _first_of_each(self.groups, kind)]
+
+    def _weight_rows(self) -> list[list[str]]:
+        def kind(weight: PackedWeight) -> Hashable:
+            return re.sub(r"\d+", "", weight.name), weight.shape, weight.action, weight.reason
+
+        return [
+            [_repeated(f"{w.name} {display.shape(w.shape)}", count), "\n".join(_few(w.leaves)), w.action, w.reason]
+            for w, count in _first_of_each(self.weights, kind)
         ]
-        counts, first = Counter(kinds), dict(zip(kinds[::-1], self.groups[::-1]))
-        return [(first[kind], _cells(first[kind], count)) for kind, count in counts.items()]
 
 
 @dataclass(frozen=True, repr=False)
@@ -142,16 +174,30 @@ class Comparison:
 
 
 _COLUMNS = ["rule", "members", "copied", "merged", "reason"]
+_WEIGHT_COLUMNS = ["packed array", "holds", "action", "reason"]
+T = TypeVar("T")
+
+
+def _first_of_each(items: Sequence[T], kind: Callable[[T], Hashable]) -> list[tuple[T, int]]:
+    kinds = list(map(kind, items))
+    first = dict(zip(kinds[::-1], items[::-1]))
+    return [(first[key], count) for key, count in Counter(kinds).items()]
+
+
+def _repeated(text: str, count: int) -> str:
+    return f"{text}\n({count} like this)" if count > 1 else text
+
+
+def _few(lines: Sequence[str]) -> Sequence[str]:
+    return lines if len(lines) <= 4 else [*lines[:2], f"and {len(lines) - 3} more, then", lines[-1]]
 
 
 def _cells(group: Group, repeats: int) -> list[str]:
-    members = [str(member) for member in group.members]
-    if len(members) > 4:
-        members = [*members[:2], f"and {len(members) - 3} more, then", members[-1]]
+    members = _few([str(member) for member in group.members])
     sources = list(dict.fromkeys(display.short_source(member.source) for member in group.members))
     ranges = [f"{name} axis {axis} in [{low}, {high})" for name, axis, (low, high) in group.ranges]
     return [
-        group.rule + (f"\n{repeats} times" if repeats > 1 else ""),
+        _repeated(group.rule, repeats),
         "\n".join([*members, *(f"at {source}" for source in sources[:3]), *ranges]),
         display.size(group.copied_bytes),
         "yes" if group.merged else "no",

@@ -143,7 +143,7 @@ class Planner:
     def expects_gain(self, offer: Offer) -> tuple[bool, str]:
         """The cost model's own answer."""
         expected, proposal = offer.estimate, offer.proposal
-        margin = 1.0 if proposal.riskless else self.machine.margin
+        margin = 1.0 if proposal.riskless or expected.is_prepaid else self.machine.margin
         verdict = f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         if expected.speedup < margin:
             unmeasured = "" if self.machine.measured else " on a platform that we have not measured"

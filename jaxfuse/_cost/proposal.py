@@ -40,6 +40,8 @@ class Estimate:
     brief_bytes: int
     lasting_bytes: int
     main: JaxprEqn | None
+    # Whether its operands are joined without a copy: they are packed, or were never apart.
+    is_prepaid: bool
 
     @property
     def speedup(self) -> float:
@@ -78,4 +80,4 @@ def estimate(
         brief, lasting = 0, lasting + brief
     computed = [eqn for eqn in added if eqn.primitive is members[0].primitive]
     copied = meter.bytes([*(eqn.outvars[0] for eqn in copies), *proposal.stored])
-    return Estimate(before, after, copied, brief, lasting, computed[-1] if computed else None)
+    return Estimate(before, after, copied, brief, lasting, computed[-1] if computed else None, len(members) > 1 and not copied)

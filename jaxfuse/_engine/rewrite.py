@@ -35,7 +35,7 @@ class Setting:
     platforms: tuple[str, ...] = field(default=(), compare=False)
 
 
-def rewrite(jaxpr: Jaxpr, setting: Setting, planner: Planner) -> Jaxpr:
+def rewrite(jaxpr: Jaxpr, setting: Setting, planner: Planner, always_normalise: bool = False) -> Jaxpr:
     """A faster jaxpr with the same inputs and outputs, or `jaxpr` itself if nothing merges."""
     rewriter = _Rewriter(planner, _recomputes(jaxpr))
     mesh = None if setting.mesh is None else dict(setting.mesh)
@@ -43,7 +43,7 @@ def rewrite(jaxpr: Jaxpr, setting: Setting, planner: Planner) -> Jaxpr:
     sharding.propagate(graph, setting.output_specs)
     planner.start(graph)
     rewriter.improve(graph)
-    return graph.to_jaxpr() if graph.changed else jaxpr
+    return graph.to_jaxpr() if graph.changed or always_normalise else jaxpr
 
 
 class _Rewriter:

@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from jax.extend.core import JaxprEqn
 
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Spec
+from jaxfuse._base.compat import Jaxpr, Spec
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
@@ -59,11 +59,11 @@ def agreement(setting: Setting) -> Callable[[Any], Any]:
     return agree
 
 
-def made_up_inputs(program: Program, setting: Setting) -> list[jax.Array]:
+def made_up_inputs(jaxpr: Jaxpr, setting: Setting) -> list[jax.Array]:
     """Small random floats, and zeros, which are safe as indices, for every other type."""
     noise = np.random.default_rng(0).uniform(-0.05, 0.05, 4099).astype(np.float32)
     inputs = []
-    for var, fact in zip(program.source.invars, setting.facts):
+    for var, fact in zip(jaxpr.invars, setting.facts):
         value = var.aval
         if jnp.issubdtype(value.dtype, jnp.inexact):
             array = np.resize(noise.astype(value.dtype), value.shape)

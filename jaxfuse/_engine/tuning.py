@@ -25,10 +25,14 @@ ROUNDS = 9
 BEYOND_NOISE = 1.02
 # Where the cost model was fitted, an estimate this far from even is not worth a compilation.
 CERTAIN = 3.0
+Realise = Callable[[Jaxpr], tuple[Jaxpr, Setting]]
 
 
-def answers_for(program: Program, options: Options, setting: Setting, may_run: bool) -> tuple[Answers, str]:
-    """The decisions to follow, and a sentence on where they come from."""
+def answers_for(program: Program, options: Options, setting: Setting, may_run: bool, realise: Realise | None = None) -> tuple[Answers, str]:
+    """The decisions to follow, and a sentence on where they come from.
+
+    `realise` turns a rewritten jaxpr into the program to time, if that has other inputs.
+    """
     if obstacle := trial.obstacle(program, options, setting):
         return {}, f'It cannot be measured, since {obstacle}, so "auto" decides.'
     agree = trial.agreement(setting) if may_run else lambda value: value
@@ -37,7 +41,7 @@ def answers_for(program: Program, options: Options, setting: Setting, may_run: b
     with jax.core.eval_context():
         answers = agree(tuning_cache.load(key))
         if answers is None and may_run:
-            answers = _Search(program, options, setting, agree).run()
+            answers = _Search(program, options, setting, agree, realise).run()
             tuning_cache.store(key, answers)
     if answers is None:
         return {}, 'It will be measured on its first call. Until then, this is what "auto" decides.'
@@ -65,8 +69,9 @@ class _Nothing(dict[str, bool]):
 class _Search:
     """From the cost model's plan, flip one kind of group at a time, the least certain first."""
 
-    def __init__(self, program: Program, options: Options, setting: Setting, agree: Callable[[Any], Any]) -> None:
+    def __init__(self, program: Program, options: Options, setting: Setting, agree: Callable[[Any], Any], realise: Realise | None) -> None:
         self.program, self.options, self.setting, self.agree = program, options, setting, agree
+        self.realise = realise
         self.started = time.monotonic()
         self.trial_seconds = 0.0
 
@@ -135,10 +140,12 @@ class _Search:
 
     def _compiled(self, candidate: _Candidate) -> timing.Call:
         if candidate.call is None:
-            fn = jax.jit(functools.partial(compat.evaluate, candidate.jaxpr))
-            candidate.call = functools.partial(fn.lower(*self._inputs).compile(), *self._inputs)
+            jaxpr, setting = self.realise(candidate.jaxpr) if self.realise else (candidate.jaxpr, None)
+            inputs = trial.made_up_inputs(jaxpr, setting) if setting else self._inputs
+            fn = jax.jit(functools.partial(compat.evaluate, jaxpr))
+            candidate.call = functools.partial(fn.lower(*inputs).compile(), *inputs)
         return candidate.call
 
     @functools.cached_property
     def _inputs(self) -> list[jax.Array]:
-        return trial.made_up_inputs(self.program, self.setting)
+        return trial.made_up_inputs(self.program.source, self.setting)

@@ -138,6 +138,24 @@ class Builder:
     def unstack(self, x: Atom, axis: int) -> list[Atom]:
         return self.emit_all(lax.unstack_p, [x], axis=axis)
 
+    def undo(self, join: JaxprEqn) -> Atom | None:
+        """The result of a `concatenate` or a `stack` with no copy, if its parts were cut from one."""
+        if join.primitive is lax.stack_p:
+            return self.undo_stack(join.invars, join.params["axis"])
+        parts: list[Atom] = []
+        for atom in join.invars:
+            # `jnp.concatenate` joins a long list in stages.
+            inner = self.graph.producer(atom, "concatenate")
+            staged = inner and inner.params == join.params and len(inner.invars) <= 16
+            parts += inner.invars if inner and staged else [atom]
+        axis = join.params["dimension"]
+        views = self._all_made_by(parts, "transpose")
+        if not views:
+            return self.undo_join(parts, axis)
+        order = views[0].params["permutation"]
+        whole = self.undo_join([view.invars[0] for view in views], order[axis])
+        return None if whole is None else self.transpose(whole, order)
+
     def undo_stack(self, parts: Sequence[Atom], axis: int) -> Atom | None:
         """`stack(parts)` as a view of the array that they were cut from, if they were."""
         cut = self._cut_into(parts)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from jaxfuse._base import compat
@@ -54,8 +55,12 @@ class Loader:
             # A ref's effects name its variable, and no call with such effects is inlined.
             results = eqn.outvars if call is None else [Var(var.aval) for var in eqn.outvars]
             copy = eqn.replace(invars=operands, outvars=list(results), source_info=source)
+            if _has_idle_sharding(eqn):
+                copy.params = eqn.params | {"sharding": None}
             if eqn.primitive.name in IDENTITIES:
                 results = operands
+            elif undone := _undo_unpacking(graph, copy):
+                results = undone
             elif eqn not in kept_whole and (inner := self._inlinable(eqn)) is not None:
                 results = self._copy(graph, inner, operands, copy)
             else:
@@ -107,6 +112,30 @@ def is_unpacking(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in views and UNPACKING_SCOPE in str(eqn.source_info.name_stack)
 
 
+def _undo_unpacking(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
+    """A join or a transpose that the function itself makes may have been made by `pack`."""
+    name, params = eqn.primitive.name, eqn.params
+    earlier = graph.producer(eqn.invars[0]) if name in ("transpose", "concatenate", "stack") else None
+    if earlier is None or not is_unpacking(earlier):
+        return []
+    build = Builder(graph, earlier)
+    try:
+        if name == "transpose":
+            return [build.transpose(eqn.invars[0], params["permutation"])]
+        whole = build.undo(eqn)
+    except Refusal:
+        return []
+    return [] if whole is None else [whole]
+
+
+def _has_idle_sharding(eqn: JaxprEqn) -> bool:
+    """A backward pass casts to the sharding that the value already has."""
+    if eqn.primitive.name != "convert_element_type" or eqn.params["sharding"] is None:
+        return False
+    typed = isinstance(eqn.params["sharding"], jax.NamedSharding)
+    return typed and compat.aval(eqn.invars[0]).sharding == eqn.params["sharding"]
+
+
 def _inside(call: JaxprEqn, eqn: JaxprEqn) -> Any:
     names = call.source_info.name_stack + eqn.source_info.name_stack
     return eqn.source_info.replace(name_stack=names)
@@ -131,7 +160,7 @@ def fold_transposes(graph: Graph) -> None:
         dot = Contraction.of(eqn)
         if not dot.mergeable:
             continue
-        lhs, rhs = (_before_transpose(graph, operand) for operand in dot.operands)
+        lhs, rhs = (_before_transpose(Builder(graph, eqn), operand) for operand in dot.operands)
         result, user = dot.result, graph.sole_user(dot.result)
         swap = swapped_order(len(lhs.batch), len(lhs.free), len(rhs.free))
         if user and dot.is_symmetric and tuple(user.params.get("permutation", [-1])) == swap:
@@ -146,7 +175,12 @@ def fold_transposes(graph: Graph) -> None:
     graph.settle()
 
 
-def _before_transpose(graph: Graph, operand: Operand) -> Operand:
+def _before_transpose(build: Builder, operand: Operand) -> Operand:
+    graph = build.graph
+    cast = graph.producer(operand.value, "convert_element_type")
+    if cast and cast.params["sharding"] is None and graph.producer(cast.invars[0], "transpose"):
+        folded = _before_transpose(build, operand.holding(cast.invars[0]))
+        return folded.holding(build.emit(cast.primitive, folded.value, **cast.params))
     while eqn := graph.producer(operand.value, "transpose"):
         order = eqn.params["permutation"]
         folded = Operand(eqn.invars[0], *(tuple(order[a] for a in axes) for axes in operand.roles))

@@ -1,5 +1,6 @@
 """The "epilogue" rule: what follows every branch of a merge runs once, before the split."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base.compat import aval
 from jaxfuse._cost.planner import Planner, Propose
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
@@ -114,24 +115,6 @@ class _Epilogues:
 
     def _undo(self, join: JaxprEqn) -> None:
         """Drop a split that the program joins up again."""
-        build, parts = Builder(self.graph, join), self._parts(join)
-        if self.graph.producer(parts[0], *CUTS) not in self.chains:
-            return
-        try:
-            if join.primitive.name == "stack":
-                whole = build.undo_stack(parts, join.params["axis"])
-            else:
-                whole = build.undo_join(parts, join.params["dimension"])
-        except Refusal:
-            return
-        if whole is not None:
-            self.graph.redirect({join.outvars[0]: whole})
-
-    def _parts(self, join: JaxprEqn) -> list[Atom]:
-        """`jnp.concatenate` joins a long list in stages."""
-        parts: list[Atom] = []
-        for atom in join.invars:
-            inner = self.graph.producer(atom, "concatenate")
-            staged = inner and inner.params == join.params and len(inner.invars) <= 16
-            parts += inner.invars if inner and staged else [atom]
-        return parts
+        with contextlib.suppress(Refusal):
+            if (whole := Builder(self.graph, join).undo(join)) is not None:
+                self.graph.redirect({join.outvars[0]: whole})

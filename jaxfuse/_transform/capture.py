@@ -21,6 +21,8 @@ class Captured:
     program: Program
     options: Options
     operands: Sequence[Any]
+    # Constants, and the arrays of a method's own object, come before those of the arguments.
+    first_argument: int
 
     @property
     def setting(self) -> Setting:
@@ -59,4 +61,6 @@ def capture(original: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     inputs = set(source.invars)
     computed = [isinstance(x, Var) and x not in inputs for x in source.outvars]
     source, _ = pe.dce_jaxpr(source, computed, instantiate=True)
-    return Captured(Program(source, [None] * len(consts) + paths, bucketed), options, [*consts, *arrays])
+    program = Program(source, [None] * len(consts) + paths, bucketed)
+    first = len(consts) + sum(map(statics.is_array, jax.tree.leaves(own)))
+    return Captured(program, options, [*consts, *arrays], first)

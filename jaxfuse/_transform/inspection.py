@@ -1,5 +1,6 @@
 """`explain` and `compare`."""
 
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
@@ -18,13 +19,16 @@ from jaxfuse._transform import primitive
 from jaxfuse._transform.capture import capture
 
 ROUNDS = 21
+# A plan, and each function that it makes, holds its report under this name.
+REPORT_ATTRIBUTE = "_jaxfuse_report"
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Report what `combine_parallel` does to `fn(*args, **kwargs)`, and why.
 
     It only traces, so `jax.ShapeDtypeStruct`s may stand in for arrays. A decorated function is
-    explained with its own options, and any other with the defaults.
+    explained with its own options, and any other with the defaults. `explain(plan)` shows how a
+    plan from `prepack` stores each weight.
 
     >>> import jax
     >>> x, w = jax.ShapeDtypeStruct((1024, 512), "float32"), jax.ShapeDtypeStruct((512, 2), "float32")
@@ -34,8 +38,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     >>> report.groups[0].members[0].paths
     ('x', 'heads[0]')
     """
+    of_plan: Report | None = getattr(fn, REPORT_ATTRIBUTE, None)
+    if of_plan is not None and not args:
+        return of_plan
     found = capture(fn, args, kwargs)
-    return report_on(found.program, optimise(found.program, found.options, found.setting, explaining=True))
+    report = report_on(found.program, optimise(found.program, found.options, found.setting, explaining=True))
+    return dataclasses.replace(report, weights=of_plan.weights) if of_plan else report
 
 
 def report_on(program: Program, outcome: Outcome) -> Report:

@@ -1,0 +1,85 @@
+"""by_hand; the policies always, auto and measure; packed (inference only);
+read: the time to read the weights once; no_RULE: "auto" without a rule, or `ablate` for each;
+the peers enzyme, torch and relax; on a GPU, XLA's DotMerger merger_off and merger_raised."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxfuse
+from jaxfuse._base.options import POLICIES, RULES
+
+from benchmarks.workloads import Workload
+
+ABLATIONS = [f"no_{rule}" for rule in RULES]
+MERGER_MIB = {"merger_off": 0, "merger_raised": 1024}
+NAMES = ["by_hand", *POLICIES, "packed", "read", *ABLATIONS, "enzyme", "torch", "relax", *MERGER_MIB]
+# Each peer is timed with and without its one setting that sometimes pays and sometimes does not.
+PEERS = {"enzyme": ("enzyme", "enzyme_gradients"), "torch": ("pytorch", "concat_linear")}
+
+
+@dataclass
+class Variant:
+    call: Callable[[], Any]
+    as_jax: Callable[[Any], Any] = lambda result: result
+    text: str | None = None
+    temp_bytes: int | None = None
+    first_call: float = 0.0
+
+
+def expand(names: list[str]) -> list[str]:
+    names = [n for name in names for n in (ABLATIONS if name == "ablate" else [name])]
+    return list(dict.fromkeys(names + (list(MERGER_MIB) if jax.default_backend() == "gpu" else [])))
+
+
+def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
+    """Nothing, if the variant does not apply to the workload."""
+    params, *rest = work.args
+    training = "train" in workload or "finetune" in workload
+    if name == "jit":
+        yield compiled(work.step, work.args)
+    elif name in MERGER_MIB:
+        yield compiled(work.step, work.args, xla_gpu_dot_merger_threshold_mb=MERGER_MIB[name])
+    elif name in POLICIES:
+        yield compiled(jaxfuse.combine_parallel(work.step, policy=name), work.args)
+    elif name in ABLATIONS:
+        rules = [rule for rule in RULES if f"no_{rule}" != name]
+        yield compiled(jaxfuse.combine_parallel(work.step, rules=rules), work.args)
+    elif name == "by_hand" and work.by_hand:
+        yield compiled(work.by_hand, (work.pack_by_hand(params) if work.pack_by_hand else params, *rest))
+    elif name == "packed" and not training:
+        plan = jaxfuse.prepack(work.step, *work.args)
+        yield compiled(plan.apply, (plan.pack(params), *rest))
+    elif name == "read" and "decode" in workload:
+        yield reading(params)
+    elif name in PEERS:
+        module, setting = PEERS[name]
+        prepare = importlib.import_module(f"benchmarks.peers.{module}").prepare
+        matters = not workload.startswith("lstm") and training == (name == "enzyme")
+        for value in (True, False) if matters else (True,):
+            if call := prepare(workload, work, **{setting: value}):
+                yield Variant(call, getattr(call, "as_jax", Variant.as_jax))
+
+
+def compiled(step: Callable[..., Any], args: tuple[Any, ...], **options: Any) -> Variant:
+    lowered = jax.jit(step).lower(*args)
+    program = lowered.compile(options or None)
+    # The first line has the function's name.
+    text = None if options else lowered.as_text().partition("\n")[2]
+    return Variant(partial(program, *args), text=text, temp_bytes=program.memory_analysis().temp_size_in_bytes)
+
+
+def reading(params: Any) -> Variant:
+    """The ceiling for decoding: one pass over all the weights, with every core."""
+    flat = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(params)])
+    blocks = flat[: flat.size // 2**15 * 2**15].reshape(32, -1, 1024)
+    return compiled(lambda blocks, v: [block @ v for block in blocks], (list(blocks), jnp.ones(1024)))
+
+
+def relax_dots(workload: str, work: Workload) -> tuple[int, int] | None:
+    counts = importlib.import_module("benchmarks.peers.relax").dots_left(workload, work)
+    return counts if counts and counts[0] else None

@@ -1,0 +1,136 @@
+"""Decide how to store each weight: rewrite as if work on weights were free, and see what it did."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.options import disabled
+from jaxfuse._base.report import Report
+from jaxfuse._cost.planner import Planner
+from jaxfuse._engine import tuning
+from jaxfuse._engine.program import Outcome
+from jaxfuse._engine.rewrite import Setting, rewrite
+from jaxfuse._graph.graph import Fact
+from jaxfuse._graph.load import UNPACKING_SCOPE
+from jaxfuse._packing.layout import Leaf, Pack, Part
+from jaxfuse._packing.origins import Join, Use, find_uses
+from jaxfuse._transform.capture import Captured
+from jaxfuse._transform.inspection import report_on
+
+# Stacking and hoisting are left to `apply`, which knows the sizes.
+RULES = frozenset({"shared", "sum", "epilogue", "layout"})
+
+
+def choose_packs(found: Captured, leaves: Sequence[Leaf], first: int) -> tuple[list[Pack], Report]:
+    """`leaves` are the program's inputs from `first` on."""
+    program, plain = found.program, found.setting
+    inputs = range(first, first + len(leaves))
+    # A weak type would not survive being saved, and a ref is no weight.
+    weights = [i for i in inputs if _is_weight(program.source.invars[i].aval)]
+    facts = list(plain.facts)
+    for i in weights:
+        facts[i] = dataclasses.replace(facts[i], reuse=math.inf)
+    setting = dataclasses.replace(plain, facts=tuple(facts))
+    rules = frozenset() if disabled() else found.options.rules & RULES
+    options = dataclasses.replace(found.options, rules=rules)
+
+    def packs_of(jaxpr: Jaxpr) -> list[Pack]:
+        return _packs(find_uses(jaxpr, {jaxpr.invars[i]: i - first for i in weights}), leaves)
+
+    answers, notes = {}, []
+    if options.policy == "measure":
+        realise = functools.partial(_as_applied, found, leaves, first)
+        answers, note = tuning.answers_for(program, options, setting, True, lambda j: realise(packs_of(j)))
+        notes.append(note)
+    planner = Planner(options, answers=answers, explaining=True)
+    jaxpr = rewrite(program.source, setting, planner, always_normalise=True)
+    return packs_of(jaxpr), report_on(program, Outcome(jaxpr, planner.groups, notes))
+
+
+def _is_weight(value: Any) -> bool:
+    is_array = type(value) is jax.core.ShapedArray
+    return is_array and not value.weak_type and jnp.issubdtype(value.dtype, jnp.number)
+
+
+def _packs(uses: dict[int, set[Use]], leaves: Sequence[Leaf]) -> list[Pack]:
+    packs: list[Pack] = []
+    placed: set[int] = set()
+    for index, leaf in enumerate(leaves):
+        if index in placed:
+            continue
+        own = uses.get(index, set())
+        join = next((use.source for use in own if isinstance(use.source, Join)), None)
+        alone = Pack(leaf.path, (Part(leaf, tuple(range(len(leaf.shape)))),), _why_left(own))
+        orders = {use.order for use in own}
+        order = orders.pop() if len(orders) == 1 else None
+        if join and (pack := _joined(join, order, uses, leaves)):
+            placed.update(member for member, _ in join.members)
+        elif order and not join and Part(leaf, order).is_transposed:
+            pack = Pack(leaf.path, (Part(leaf, order),), "Its dot reads it faster in this order.")
+        else:
+            pack = alone
+        packs.append(pack)
+    return packs
+
+
+def _joined(
+    join: Join, order: tuple[int, ...] | None, uses: dict[int, set[Use]], leaves: Sequence[Leaf]
+) -> Pack | None:
+    if any(use.source != join for member, _ in join.members for use in uses[member]):
+        return None
+    members, axis = join.members, join.axis
+    if order is None and not join.stacked:
+        # Nothing gains from another order, so keep that of the first member.
+        order = tuple(sorted(range(len(members[0][1])), key=members[0][1].__getitem__))
+    if order is not None:
+        kept = [a - (a > axis) for a in order if a != axis] if join.stacked else order
+        members, axis = [(leaf, tuple(own[a] for a in kept)) for leaf, own in members], order.index(axis)
+    parts = tuple(Part(leaves[leaf], own) for leaf, own in members)
+    name = f"{parts[0].leaf.path}+{len(parts) - 1}"
+    pack = Pack(name, parts, "One operation reads them all.", axis, join.stacked, join.shards)
+    return pack if pack.can_join() and all(name != leaf.path for leaf in leaves) else None
+
+
+def _why_left(uses: set[Use]) -> str:
+    if len({use.source for use in uses}) > 1:
+        return "It is used apart from the weights that it could join, too, and is stored only once."
+    if any(isinstance(use.source, Join) for use in uses):
+        return "The weights that it could join differ in type or shape, or have other uses."
+    if not any(use.is_dot for use in uses):
+        return "No dot that we can rearrange reads it."
+    if len({use.order for use in uses}) > 1:
+        return "Its uses need different orders, and it is stored only once."
+    return "No join or other order is expected to be faster."
+
+
+def _as_applied(found: Captured, leaves: Sequence[Leaf], first: int, packs: Sequence[Pack]) -> tuple[Jaxpr, Setting]:
+    """The program that `apply` would run with these packs, for timing."""
+    source, setting = found.program.source, found.setting
+    place = {leaf.path: first + index for index, leaf in enumerate(leaves)}
+    others = [i for i in range(len(source.invars)) if i not in range(first, first + len(leaves))]
+    groups = [[place[part.leaf.path] for part in pack.parts] for pack in packs]
+
+    def packed(*values: Any) -> list[Any]:
+        joined = [values[g[0]] if p.is_unchanged else p.join(jnp, [values[i] for i in g]) for p, g in zip(packs, groups)]
+        return [*joined, *(values[i] for i in others)]
+
+    def applied(*values: Any) -> list[Any]:
+        inputs = dict(zip(others, values[len(packs) :]))
+        with jax.named_scope(UNPACKING_SCOPE):
+            for pack, group, value in zip(packs, groups, values):
+                inputs.update(zip(group, pack.cut(jnp, value)))
+        return compat.evaluate(source, *(inputs[i] for i in range(len(inputs))))
+
+    packing = compat.trace_closed(packed, [var.aval for var in source.invars])
+    jaxpr = compat.trace_closed(applied, [x.aval for x in packing.outvars])
+    specs = [pack.packed_spec(setting.facts[group[0]].spec, ()) for pack, group in zip(packs, groups)]
+    facts = (*(Fact(spec=spec) for spec in specs), *(setting.facts[i] for i in others))
+    setting = dataclasses.replace(setting, facts=facts)
+    return rewrite(jaxpr, setting, Planner(found.options)), setting

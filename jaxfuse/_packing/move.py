@@ -1,0 +1,79 @@
+"""Pack and unpack real arrays, bit for bit, keeping them on their devices."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfuse._graph.load import UNPACKING_SCOPE
+from jaxfuse._packing.layout import Pack
+
+
+def join(pack: Pack, leaves: Sequence[Any]) -> Any:
+    if pack.is_unchanged:
+        return _on_device(leaves[0])
+    if _any_traced(leaves):
+        return pack.join(jnp, leaves)
+    if all(isinstance(leaf, np.ndarray) for leaf in leaves):
+        return _on_device(np.ascontiguousarray(pack.join(np, leaves)))
+    placement = _named_sharding(leaves[0])
+    if placement is not None:
+        placement = placement.update(spec=jax.P(*pack.packed_spec(_entries(leaves[0]), None)))
+    return _compiled(_join_bits, pack.anonymous(), placement)(leaves)
+
+
+def cut(pack: Pack, packed: Any) -> list[Any]:
+    if pack.is_unchanged:
+        return [packed]
+    if _any_traced([packed]):
+        with jax.named_scope(UNPACKING_SCOPE):
+            return pack.cut(jnp, packed)
+    if isinstance(packed, np.ndarray):
+        return [np.array(leaf, order="C") for leaf in pack.cut(np, packed)]
+    whole = _named_sharding(packed)
+    specs = pack.leaf_specs(_entries(packed)) if whole else []
+    placements = tuple(whole.update(spec=jax.P(*spec)) for spec in specs) if whole else None
+    return list(_compiled(_cut_bits, pack.anonymous(), placements)(packed))
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(move: Any, pack: Pack, placement: Any) -> Any:
+    return jax.jit(functools.partial(move, pack), out_shardings=placement)
+
+
+def _join_bits(pack: Pack, leaves: Sequence[jax.Array]) -> jax.Array:
+    return lax.bitcast_convert_type(pack.join(jnp, list(map(_bits, leaves))), leaves[0].dtype)
+
+
+def _cut_bits(pack: Pack, packed: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(lax.bitcast_convert_type(x, packed.dtype) for x in pack.cut(jnp, _bits(packed)))
+
+
+def _bits(array: jax.Array) -> jax.Array:
+    """XLA may move narrow floats by way of float32, which would change a NaN's bits."""
+    narrow = jnp.issubdtype(array.dtype, jnp.floating) and jnp.finfo(array.dtype).bits in (8, 16)
+    return lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}") if narrow else array
+
+
+def _on_device(array: Any) -> Any:
+    """A 64-bit NumPy array stays one, if JAX would round it."""
+    is_numpy = isinstance(array, np.ndarray | np.generic)
+    keeps_type = is_numpy and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    return jnp.asarray(array) if keeps_type else array
+
+
+def _any_traced(arrays: Sequence[Any]) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def _named_sharding(array: Any) -> jax.NamedSharding | None:
+    sharding = getattr(array, "sharding", None)
+    return sharding if isinstance(sharding, jax.NamedSharding) else None
+
+
+def _entries(array: Any) -> tuple[Any, ...]:
+    return (*array.sharding.spec, *[None] * array.ndim)[: array.ndim]

@@ -1,0 +1,130 @@
+"""`prepack`, and the plan that it returns."""
+
+import dataclasses
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxfuse._base import display
+from jaxfuse._base.report import PackedWeight, Report
+from jaxfuse._packing import move, plan_file
+from jaxfuse._packing.choose import choose_packs
+from jaxfuse._packing.layout import Pack
+from jaxfuse._packing.tree import Tree, check_leaves, describe
+from jaxfuse._transform import capture, inspection, wrappers
+
+
+class Plan:
+    """How one function's weights are packed. `prepack` and `load_plan` make one.
+
+    Attributes:
+        apply: `apply(packed, *args, **kwargs)` equals `fn(params, *args, **kwargs)`, for arguments
+            of any size. It works under `jit`, `vmap`, `grad` and `export`.
+    """
+
+    def __init__(self, fn: Callable[..., Any], tree: Tree, packs: Sequence[Pack], report: Report) -> None:
+        self._fn, self._tree, self._packs = fn, tree, tuple(packs)
+        self._report = dataclasses.replace(report, weights=tuple(map(_in_words, packs)))
+        self.apply = self.wrap(fn)
+
+    def pack(self, params: Any, *, release: bool = False) -> dict[str, Any]:
+        """Return a flat dict of arrays that holds each weight once.
+
+        Arrays that do not move are shared with `params`. With `release=True`, each JAX array that
+        has moved is deleted at once, so that memory grows by one group at most. The tree is
+        checked before anything is deleted.
+        """
+        leaves = self._tree.arrays_of(params)
+        holders = Counter(map(id, leaves.values()))
+        packed = {}
+        for pack in self._packs:
+            own = [leaves[part.leaf.path] for part in pack.parts]
+            packed[pack.name] = move.join(pack, own)
+            if pack.is_unchanged or isinstance(packed[pack.name], jax.core.Tracer):
+                continue
+            jax.block_until_ready(packed[pack.name])
+            for leaf in own if release else ():
+                # One array may be in the tree twice.
+                holders[id(leaf)] -= 1
+                if not holders[id(leaf)] and isinstance(leaf, jax.Array):
+                    leaf.delete()
+        return packed
+
+    def unpack(self, packed: Mapping[str, Any]) -> Any:
+        """Return the tree that `pack` was given, bit for bit. It also unpacks gradients."""
+        if not isinstance(packed, Mapping):
+            raise TypeError(f"packed must be the dict that plan.pack returns, not a {type(packed).__name__}.")
+        expected = [dataclasses.replace(p.parts[0].leaf, path=p.name, shape=p.shape) for p in self._packs]
+        check_leaves("The packed tree", packed, expected)
+        cuts = ((pack.parts, move.cut(pack, packed[pack.name])) for pack in self._packs)
+        return self._tree.build({part.leaf.path: x for parts, own in cuts for part, x in zip(parts, own)})
+
+    def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Make another function of the same weights take them packed, as `apply` does."""
+
+        @functools.wraps(fn, updated=())
+        def apply(packed: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+            return fn(self.unpack(packed), *args, **kwargs)
+
+        merging = wrappers.combined(apply, capture.options_of(fn))
+        vars(merging)[inspection.REPORT_ATTRIBUTE] = self._report
+        return merging
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a small JSON file that describes the packing. It holds no weights."""
+        plan_file.write(path, self._fn, self._tree, self._packs, self._report)
+
+    @property
+    def _jaxfuse_report(self) -> Report:
+        return self._report
+
+    def __repr__(self) -> str:
+        return repr(self._report)
+
+    def _repr_html_(self) -> str:
+        return self._report._repr_html_()
+
+
+def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -> Plan:
+    """Plan how to join and lay out `params` once, for calls like `fn(params, *args, **kwargs)`.
+
+    Only shapes are read, so `jax.ShapeDtypeStruct`s may stand in for arrays. The example's sizes
+    choose the layout. A decorated function's options are used.
+
+    >>> import jax.numpy as jnp
+    >>> def gated(params, x):
+    ...     return jnp.tanh(x @ params["gate"]) * (x @ params["up"])
+    >>> params, x = {"gate": jnp.ones((8, 3)), "up": jnp.ones((8, 3))}, jnp.ones((4, 8))
+    >>> plan = prepack(gated, params, x)
+    >>> packed = plan.pack(params)
+    >>> {name: array.shape for name, array in packed.items()}
+    {'gate+1': (8, 6)}
+    >>> jax.jit(plan.apply)(packed, x).shape
+    (4, 3)
+    """
+    tree = describe(params)
+    found = capture.capture(fn, (params, *args), kwargs)
+    return Plan(fn, tree, *choose_packs(found, tree.leaves, found.first_argument))
+
+
+def load_plan(path: str | os.PathLike[str], fn: Callable[..., Any], params: Any = None) -> Plan:
+    """Read a file from `Plan.save`. The packing is the saved one, whatever this release would choose.
+
+    Args:
+        path: The file.
+        fn: The function that the plan was made for.
+        params: The unpacked tree, or its shapes from `jax.eval_shape`. It can be left out if it is
+            only dicts, lists and tuples of arrays.
+    """
+    return Plan(fn, *plan_file.read(path, fn, params))
+
+
+def _in_words(pack: Pack) -> PackedWeight:
+    done = {"joined": len(pack.parts) > 1, "transposed": any(p.is_transposed for p in pack.parts)}
+    action = " and ".join(word for word, happened in done.items() if happened) or "left"
+    leaves = tuple(f"{part.leaf.path} {display.shape(part.leaf.shape)}" for part in pack.parts)
+    return PackedWeight(pack.name, pack.shape, leaves, action, pack.reason)

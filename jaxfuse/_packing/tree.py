@@ -1,0 +1,75 @@
+"""A parameter tree's structure, and checks that another tree has it too."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfuse._packing.layout import Leaf
+from jaxfuse._transform.statics import is_array
+
+
+@dataclass(frozen=True)
+class Tree:
+    structure: Any
+    paths: tuple[str, ...]
+    leaves: tuple[Leaf, ...]
+    # The leaves that are not arrays, by path. They stay with the plan.
+    others: Mapping[str, Any]
+
+    def arrays_of(self, params: Any) -> dict[str, Any]:
+        named, _ = _named_leaves(params)
+        for path, value in self.others.items():
+            given = named.pop(path, None)
+            if type(given) is not type(value) or given != value:
+                raise ValueError(f"params has {given!r} at {path!r}, but the plan was made with {value!r}.")
+        check_leaves("params", named, self.leaves)
+        return named
+
+    def build(self, arrays: Mapping[str, Any]) -> Any:
+        return self.structure.unflatten([arrays[p] if p in arrays else self.others[p] for p in self.paths])
+
+
+def describe(params: Any) -> Tree:
+    named, structure = _named_leaves(params)
+    leaves = tuple(Leaf(path, tuple(x.shape), str(x.dtype)) for path, x in named.items() if is_array(x))
+    return Tree(structure, tuple(named), leaves, {p: x for p, x in named.items() if not is_array(x)})
+
+
+def check_leaves(what: str, given: Mapping[str, Any], expected: Sequence[Leaf]) -> None:
+    advice = "Pass the tree that the plan was made for, or make a new plan with jaxfuse.prepack."
+    for leaf in expected:
+        if leaf.path not in given:
+            raise ValueError(f"{what} has no leaf {leaf.path!r}. {advice}")
+        array = given[leaf.path]
+        if not is_array(array):
+            raise ValueError(f"{what} has {array!r} at {leaf.path!r}, not an array. {advice}")
+        if tuple(array.shape) != leaf.shape or not _same_type(array, leaf.dtype):
+            found, wanted = f"{array.dtype}{list(array.shape)}", f"{leaf.dtype}{list(leaf.shape)}"
+            raise ValueError(f"{what} has {found} at {leaf.path!r}, where the plan has {wanted}. {advice}")
+        if not isinstance(array, jax.core.Tracer) and getattr(array, "is_deleted", bool)():
+            raise ValueError(f"{what} has a deleted array at {leaf.path!r}. Was it packed with release=True?")
+    known = {leaf.path for leaf in expected}
+    for path in given:
+        if path not in known:
+            raise ValueError(f"{what} has the extra leaf {path!r}. {advice}")
+
+
+def _same_type(array: Any, dtype: str) -> bool:
+    """JAX narrows a 64-bit NumPy array on its way in."""
+    is_wide = dtype in ("float64", "int64", "uint64", "complex128")
+    return str(array.dtype) == dtype or (is_wide and array.dtype == jax.dtypes.canonicalize_dtype(np.dtype(dtype)))
+
+
+def _named_leaves(params: Any) -> tuple[dict[str, Any], Any]:
+    pairs, structure = jax.tree.flatten_with_path(params)
+    named: dict[str, Any] = {}
+    for keys, leaf in pairs:
+        path = jax.tree_util.keystr(keys, simple=True, separator=".") or "params"
+        # A key with a dot in it may look like two keys.
+        while path in named:
+            path += "'"
+        named[path] = leaf
+    return named, structure
