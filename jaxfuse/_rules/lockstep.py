@@ -13,6 +13,7 @@ from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
 
 # These need branches of one shape, which can be given an axis of their own.
 WITH_AXES = REDUCTIONS | VIEWS | {"slice"}
+NOT_BROADCASTING = ("select_n", "clamp", "add_any")
 SUPPORTED = (ELEMENTWISE - {"pvary"}) | WITH_AXES
 
 
@@ -28,14 +29,22 @@ def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list
             raise Refusal("The branches broadcast to different shapes.")
         widths = [result[axis] for result in results]
         operands = [_joined(build, column, results[0], widths, axis) for column in columns]
-        return build.split(build.emit(first.primitive, *operands, **first.params), widths, axis)
+        whole = with_item(results[0], axis, sum(widths))
+        return build.split(_elementwise(build, first, operands, whole), widths, axis)
     if len(set(results)) > 1:
         raise Refusal("The branches differ in shape.")
     if first.primitive.name in WITH_AXES:
         return build.unstack(*_with_branch_axis(build, first, build.stack(columns[0], axis), axis))
     axis = axis if len(shape(cut.outvars[0])) == len(results[0]) else 0
     operands = [_stacked(build, column, results[0], axis) for column in columns]
-    return build.unstack(build.emit(first.primitive, *operands, **first.params), axis)
+    whole = inserted(results[0], axis, len(members))
+    return build.unstack(_elementwise(build, first, operands, whole), axis)
+
+
+def _elementwise(build: Builder, eqn: JaxprEqn, operands: Sequence[Atom], result: Shape) -> Atom:
+    if eqn.primitive.name in NOT_BROADCASTING:
+        operands = [build.broadcast(operand, result) for operand in operands]
+    return build.emit(eqn.primitive, *operands, **eqn.params)
 
 
 def _smallest_common(column: Sequence[Atom], result: Shape) -> Shape:
