@@ -18,23 +18,23 @@ class Machine:
 # Fitted by `python -m benchmarks.fit_cost_model`.
 CPU = Machine(
     {
-        "kernel": 3e-06,
-        "dot": 2e-06,
-        "multiply": 2.3e-11,
-        "stream": 1.9e-10,
-        "left": 5e-11,
-        "left_transposed": 2e-10,
-        "right": 4e-10,
-        "result": 4e-10,
-        "conv_multiply": 4e-11,
-        "patch": 4e-10,
-        "copy": 5e-10,
-        "run": 1e-09,
-        "transpose": 7e-10,
-        "elementwise": 1e-10,
+        "kernel": 1.5e-06,
+        "dot": 2.3e-06,
+        "multiply": 2.5e-11,
+        "stream": 1.8e-10,
+        "stream_across": 3e-11,
+        "left": 8e-11,
+        "left_transposed": 1.3e-10,
+        "right": 3.3e-10,
+        "result": 5.8e-10,
+        "conv_multiply": 4.3e-11,
+        "patch": 5e-10,
+        "copy": 4.5e-10,
+        "transpose": 5e-10,
+        "elementwise": 3e-11,
         "collective": 2e-5,
     },
-    margin=1.15,
+    margin=1.2,
     measured=True,
 )
 
@@ -46,7 +46,7 @@ ACCELERATOR = Machine(
     | dict.fromkeys(("multiply", "conv_multiply"), 5e-14)
     | dict.fromkeys(("stream", "left", "right", "result", "elementwise"), _PER_ELEMENT)
     | dict.fromkeys(("copy", "transpose"), 4 * _PER_ELEMENT)
-    | dict.fromkeys(("left_transposed", "patch", "run"), 0.0)
+    | dict.fromkeys(("left_transposed", "patch", "stream_across"), 0.0)
     | {"collective": 1e-5},
     margin=2.0,
     measured=False,

@@ -9,13 +9,14 @@ from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.buckets import Range
 from jaxfuse._base.compat import Atom, Dim, aval
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS
 
 Work = dict[str, float]
 # A kernel computes this many columns at once, whether or not they exist.
-TILE = 16
+TILE = 8
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,13 @@ class Meter:
             return {}
         elements = sum(map(self.elements, eqn.outvars))
         if name in JOINS:
-            axis = eqn.params["axis" if name == "stack" else "dimension"]
-            runs = len(eqn.invars) * math.prod(self.shape(eqn.outvars[0])[:axis])
-            return {"kernel": 1, "copy": elements, "run": runs}
+            return {"kernel": 1, "copy": elements}
         if name in CUTS:
             # The pieces are read in place by whatever uses them, unless that is a dot.
             return {"elementwise": elements}
         if name == "transpose":
-            return {"kernel": 1, "transpose": elements}
+            moved = [axis for axis in eqn.params["permutation"] if shape(eqn.invars[0])[axis] != 1]
+            return {} if moved == sorted(moved) else {"kernel": 1, "transpose": elements}
         if name == "scan":
             return {"kernel": self.size(eqn.params["length"]), "copy": elements}
         return {"kernel": 1, "elementwise": elements}
@@ -78,18 +78,22 @@ class Meter:
     def _contraction(self, op: Contraction) -> Work:
         lhs, rhs = op.operands
         results = self.elements(op.result)
-        depth = self._extent(rhs, rhs.summed)
+        depth, columns = self._extent(rhs, rhs.summed), self._extent(rhs, rhs.free)
         work: Work = {"dot": 1, "result": results, "collective": self._collectives(op)}
         work["copy"] = sum(self.elements(x) for x in op.eqn.invars if self._is_cut_out(x))
-        if not op.is_dot:
-            filters = self._extent(rhs, rhs.free)
-            patches = results // filters * (self.elements(rhs.value) // filters)
+        if not op.is_dot and (math.prod(op.groups) > 1 or self.elements(rhs.value) > depth * columns):
+            patches = results // columns * (self.elements(rhs.value) // columns)
             kernel = {"right": self.elements(rhs.value), "patch": patches * math.prod(op.groups)}
-            return work | kernel | {"conv_multiply": patches * _padded(filters)}
+            return work | kernel | {"conv_multiply": patches * _padded(columns)}
+        # XLA makes a dot of a convolution whose window is one point.
         count = self._extent(lhs, lhs.batch)
-        rows, columns = self._extent(lhs, lhs.free), self._extent(rhs, rhs.free)
+        rows = results // (count * columns)
+        if depth == 1 or rows == columns == 1:
+            # A plain product, which is fused with whatever uses it.
+            return {"elementwise": results * depth, "collective": work["collective"]}
         if rows == 1 or columns == 1:
-            return work | {"stream": count * rows * columns * depth}
+            along_rows = columns == 1 and lhs.storage_order[-1] == "summed"
+            return work | {"stream": results * depth, "stream_across": results * depth * (not along_rows)}
         left = count * rows * depth
         return work | {
             "multiply": left * _padded(columns),

@@ -95,6 +95,12 @@ class Builder:
         params = {"shape": tuple(new_shape), "broadcast_dimensions": axes, "sharding": placement}
         return self.emit(lax.broadcast_in_dim_p, x, **params)
 
+    def column(self, x: Atom, index: int) -> Atom:
+        """`x[..., index]`."""
+        *rows, _ = shape(x)
+        bounds = {"start_indices": (*[0] * len(rows), index), "limit_indices": (*rows, index + 1)}
+        return self.reshape(self.emit(lax.slice_p, x, strides=None, **bounds), rows)
+
     def join(self, parts: Sequence[Atom], axis: int, shards: int = 1) -> Atom:
         """Concatenate. With `shards`, do it shard by shard, so that no data changes device."""
         if shards > 1:

@@ -14,9 +14,12 @@ from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._graph.load import is_unpacking
-from jaxfuse._graph.primitives import CUTS, JOINS
+from jaxfuse._graph.primitives import CUTS, JOINS, REDUCTIONS
 from jaxfuse._graph.schedule import Bucket, Merge, sweep
-from jaxfuse._rules import lockstep
+from jaxfuse._rules import joining, lockstep
+
+# Smaller reductions stay in the cache and on one thread, and measure slower when they are joined.
+LEAST_REDUCED = 2048
 
 
 def sweep_with_epilogues(
@@ -95,6 +98,9 @@ class _Epilogues:
             # The new split stands in for the old one.
             return Proposal(replacements, [self.graph.source(pieces[0])], riskless=True)
 
+        small = joining.elements(self.planner, members[0].invars[0]) < LEAST_REDUCED
+        if members[0].primitive.name in REDUCTIONS and small and not self.planner.options.forced:
+            return ()
         if chain.accepted:
             merged = self._extend(members, propose)
         else:

@@ -3,13 +3,19 @@
 XLA:CPU repacks the right operand of a dot on every call, and reads the left one where it lies.
 """
 
+import math
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
+from jaxfuse._base.compat import Atom, aval
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
+from jaxfuse._cost.work import TILE
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
@@ -25,9 +31,16 @@ def apply(graph: Graph, planner: Planner) -> None:
         op, build = Contraction.of(members[0]), Builder(graph, members[0])
         order = ("batch", "free", "summed")
         rows, weight = (x.arranged(build, order, order[1:]) for x in op.operands)
+        count = shape(rows.value)[0]
+        # XLA's kernels can take twice as long for 11 columns as for 16.
+        is_plain = isinstance(count, int) and not aval(rows.value).manual_axis_type.varying
+        extra = -count % TILE if is_plain and count > TILE // 2 else 0
+        product = op.emit(build, weight, rows.holding(_pad_rows(build, rows.value, extra)))
         # Without the barrier, XLA folds the transpose into the dot and swaps the operands back.
-        result = build.emit(lax.optimization_barrier_p, op.emit(build, weight, rows))
-        return Proposal({op.result: build.reshape(build.transpose(result, (1, 0)), shape(op.result))})
+        result = build.transpose(build.emit(lax.optimization_barrier_p, product), (1, 0))
+        result = build.reshape(_pad_rows(build, result, -extra), shape(op.result))
+        # With one row, both orders are the same single pass over the weight.
+        return Proposal({op.result: result}, riskless=count == 1 and _is_free_to_turn(graph, op))
 
     for op in joining.contractions(graph):
         graph.refresh(op.eqn)
@@ -43,5 +56,21 @@ def _is_candidate(graph: Graph, planner: Planner, op: Contraction) -> bool:
     rows, weight = (joining.elements(planner, value) for value in op.eqn.invars)
     lopsided = weight >= max(LEAST_ELEMENTS, LEAST_RATIO * rows)
     # Turning a weight round costs more than it saves, unless that is done once for many uses.
-    is_ready = op.operands[1].storage_order[-1] == "summed" or graph.reuse_of(op.eqn.invars[1:]) > 1
-    return lopsided and is_ready and graph.mesh is None and not op.is_sharded(graph)
+    is_ready = _is_free_to_turn(graph, op) or graph.reuse_of(op.eqn.invars[1:]) > 1
+    is_real = jnp.issubdtype(aval(op.result).dtype, jnp.floating)
+    return lopsided and is_ready and is_real and graph.mesh is None and not op.is_sharded(graph)
+
+
+def _is_free_to_turn(graph: Graph, op: Contraction) -> bool:
+    weight = op.operands[1]
+    return max(weight.free, default=0) < min(weight.summed, default=0) or graph.reuse_of([weight.value]) == math.inf
+
+
+def _pad_rows(build: Builder, x: Atom, count: int) -> Atom:
+    """Add rows of zeros to a matrix, or with a negative `count`, drop its last rows."""
+    if count > 0:
+        zero = Literal(np.zeros((), aval(x).dtype), jax.core.ShapedArray((), aval(x).dtype))
+        zeros = build.broadcast(zero, (count, shape(x)[1]))
+        return build.emit(lax.concatenate_p, x, zeros, dimension=0)
+    limits = {"start_indices": (0, 0), "limit_indices": (shape(x)[0] + count, shape(x)[1])}
+    return build.emit(lax.slice_p, x, strides=None, **limits) if count else x

@@ -1,12 +1,13 @@
 """Do once, on joined operands, what every branch does to its own piece of a split."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxfuse._base.compat import Atom, Shape
+from jaxfuse._base.compat import Atom, Shape, aval
 from jaxfuse._graph.builder import Builder, inserted, shape, with_item
 from jaxfuse._graph.graph import Refusal, explicit_spec, identity
 from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
@@ -14,6 +15,9 @@ from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
 # These need branches of one shape, which can be given an axis of their own.
 WITH_AXES = REDUCTIONS | VIEWS | {"slice"}
 NOT_BROADCASTING = ("select_n", "clamp", "add_any")
+# XLA:CPU reduces a short last axis several times more slowly than it combines its entries.
+SHORT_AXIS = 8
+PAIRWISE = {"reduce_sum": lax.add, "reduce_max": lax.max, "reduce_min": lax.min}
 SUPPORTED = (ELEMENTWISE - {"pvary"}) | WITH_AXES
 
 
@@ -24,7 +28,8 @@ def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list
     results = [shape(eqn.outvars[0]) for eqn in members]
     if first.params.get("sharding") is not None and first.primitive.name in ELEMENTWISE:
         raise Refusal("The branches reshard their results.")
-    if first.primitive.name in ELEMENTWISE and cut.primitive is lax.split_p:
+    has_branch_axis = len(set(results)) == 1 and any(build.graph.producer(x, "unstack") for x in first.invars)
+    if first.primitive.name in ELEMENTWISE and cut.primitive is lax.split_p and not has_branch_axis:
         if len({with_item(result, axis) for result in results}) > 1:
             raise Refusal("The branches broadcast to different shapes.")
         widths = [result[axis] for result in results]
@@ -74,6 +79,16 @@ def _stacked(build: Builder, column: Sequence[Atom], result: Shape, axis: int) -
     return build.stack([build.broadcast(x, common) for x in column], axis)
 
 
+def _reduced(build: Builder, eqn: JaxprEqn, x: Atom, axes: tuple[int, ...]) -> Atom:
+    combine = PAIRWISE.get(eqn.primitive.name)
+    size = shape(x)[-1]
+    is_short = axes == (len(shape(x)) - 1,) and isinstance(size, int) and 0 < size <= SHORT_AXIS
+    if not (combine and is_short and aval(x).dtype.itemsize >= 4 and build.graph.shards(x, -1) == 1):
+        return build.emit(eqn.primitive, x, **eqn.params | {"axes": axes})
+    entries = [build.column(x, index) for index in range(size)]
+    return functools.reduce(functools.partial(build.apply, combine), entries)
+
+
 def _with_branch_axis(build: Builder, eqn: JaxprEqn, x: Atom, axis: int) -> tuple[Atom, int]:
     """`eqn` on an operand with one more axis, and where that axis ends up."""
     name, params, count = eqn.primitive.name, eqn.params, shape(x)[axis]
@@ -86,11 +101,11 @@ def _with_branch_axis(build: Builder, eqn: JaxprEqn, x: Atom, axis: int) -> tupl
     if params.get("out_sharding") is not None or reshards:
         raise Refusal("The branches reshard their results.")
     if name in REDUCTIONS:
-        reduced = build.emit(eqn.primitive, x, **params | {"axes": shifted(params["axes"], axis)})
+        reduced = _reduced(build, eqn, x, shifted(params["axes"], axis))
         return reduced, axis - sum(a < axis for a in params["axes"])
     if name == "broadcast_in_dim":
         kept = params["broadcast_dimensions"]
-        place = kept[axis] if axis < len(kept) else len(new)
+        place = kept[axis - 1] + 1 if axis else 0
         axes = inserted(shifted(kept, place), axis, place)
         return build.broadcast(x, inserted(new, place, count), axes), place
     if name == "transpose":
