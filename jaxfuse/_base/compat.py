@@ -23,6 +23,9 @@ Shape = tuple[Dim, ...]
 # The mesh axes that each axis of an array is split over.
 Spec = tuple[tuple[str, ...], ...]
 
+# Inline a `jit` while tracing. Since JAX 0.11, True means while lowering, which hides shardings.
+INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+
 
 def aval(atom: Atom) -> Any:
     """The abstract value, whose class JAX's annotations leave open."""
@@ -93,7 +96,7 @@ def default_params(fn: Callable[..., Any], arity: int) -> dict[str, Any]:
 def jit_params(jaxpr: Jaxpr) -> dict[str, Any]:
     """Parameters with which JAX's own rules for `jit` accept `jaxpr`."""
     params = dict(default_params(_jitted_negation, 1), jaxpr=closed(jaxpr))
-    params["inline"] = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+    params["inline"] = INLINE
     for name in "in_shardings", "in_layouts", "donated_invars":
         params[name] *= len(jaxpr.invars)
     for name in "out_shardings", "out_layouts":

@@ -60,7 +60,7 @@ class Loader:
             if eqn.primitive.name in IDENTITIES:
                 results = operands
             elif undone := _undo_unpacking(graph, copy):
-                results = undone
+                results, graph.changed = undone, True
             elif eqn not in kept_whole and (inner := self._inlinable(eqn)) is not None:
                 results = self._copy(graph, inner, operands, copy)
             else:

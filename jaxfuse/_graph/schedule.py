@@ -69,6 +69,7 @@ class _Sweep:
                 self.blockers[eqn] += 1
         self.ready = [graph.position[eqn] for eqn, count in self.blockers.items() if not count]
         self.held: dict[JaxprEqn, list[Bucket]] = {}
+        self.arrival: dict[JaxprEqn, int] = {}
         graph.withheld = self.held
         self.touched: dict[Bucket, None] = {}
         self.queue: list[tuple[tuple[int, int, int], int, int, Bucket]] = []
@@ -94,7 +95,7 @@ class _Sweep:
             if not buckets:
                 self._finish(eqn)
                 continue
-            self.held[eqn] = buckets
+            self.held[eqn], self.arrival[eqn] = buckets, next(self.ticket)
             for bucket in buckets:
                 bucket.waiting[eqn] = None
                 self.touched[bucket] = None
@@ -106,7 +107,9 @@ class _Sweep:
             if size := len(bucket.waiting):
                 first = self.graph.position[next(iter(bucket.waiting))]
                 complete = size >= bucket.expected
-                rank = (0, -size, first) if complete else (2 - bucket.optional, first, -size)
+                rank = (0, -size, first) if complete else (2, first, -size)
+                if bucket.optional and not complete:
+                    rank = (1, self.arrival[next(iter(bucket.waiting))], 0)
                 heapq.heappush(self.queue, (rank, next(self.ticket), bucket.version, bucket))
         self.touched.clear()
         while self.queue:

@@ -113,6 +113,8 @@ def _why_left(uses: set[Use]) -> str:
 def _as_applied(found: Captured, leaves: Sequence[Leaf], first: int, packs: Sequence[Pack]) -> tuple[Jaxpr, Setting]:
     """The program that `apply` would run with these packs, for timing."""
     source, setting = found.program.source, found.setting
+    if all(pack.is_unchanged for pack in packs):
+        return source, setting
     place = {leaf.path: first + index for index, leaf in enumerate(leaves)}
     others = [i for i in range(len(source.invars)) if i not in range(first, first + len(leaves))]
     groups = [[place[part.leaf.path] for part in pack.parts] for pack in packs]

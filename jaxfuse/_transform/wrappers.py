@@ -53,7 +53,7 @@ def _for_jit(jitted: Any, options: Options, replace: Callable[[Any], Any] = lamb
     fn, jit_options = compat.jit_options(jitted)
     fn = replace(fn)
     static = {name: jit_options[name] for name in ("static_argnums", "static_argnames")}
-    as_written = jax.jit(fn, inline=True, **static)
+    as_written = jax.jit(fn, inline=compat.INLINE, **static)
 
     @functools.wraps(fn)
     def merging(*args: Any, **kwargs: Any) -> Any:
@@ -101,11 +101,11 @@ def _for_plain(original: Function, options: Options) -> Function:
         return result
 
     returns_statics: list[bool] = []
-    jitted = _for_jit(jax.jit(traceable, inline=True), options)
+    jitted = _for_jit(jax.jit(traceable, inline=compat.INLINE), options)
 
     @functools.cache
     def stateful() -> Function:
-        return _for_nnx_jit(sys.modules["flax.nnx"].jit(traceable, inline=True), options)
+        return _for_nnx_jit(sys.modules["flax.nnx"].jit(traceable, inline=compat.INLINE), options)
 
     @functools.wraps(original, updated=() if own else functools.WRAPPER_UPDATES)
     def merging(*args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,236 @@
+"""Random programs for property tests: a list of steps, each of which adds values to a pool."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+from jax import lax
+
+# Few sizes, so that dots often share an operand or a shape.
+SIZES = (1, 2, 3, 4)
+
+
+@jax.custom_vjp
+def halve_gradient(x):
+    return x
+
+
+halve_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
+
+UNARY = [
+    jnp.tanh,
+    jax.nn.relu,
+    jax.nn.gelu,
+    jax.nn.log_softmax,
+    jax.nn.leaky_relu,
+    lax.stop_gradient,
+    halve_gradient,
+    jnp.transpose,
+    jnp.negative,
+    lambda x: 0.5 * x,
+    lambda x: x - x.mean(0, keepdims=True),
+    lambda x: x.reshape(x.shape[::-1]),
+    lambda x: x[:, :1],
+    lambda x: jnp.clip(x, -0.3, 0.3),
+    lambda x: x.astype(jnp.float32).astype(x.dtype),
+]
+LEAVES = ["heads", "heads", "inputs", "sum", "towers", "dot", "unary", "binary", "join", "conv", "narrow", "batched"]
+BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad"]
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: str
+    # Every other choice is drawn from this seed, given the values that exist by then.
+    seed: int
+    body: tuple = ()
+
+
+def steps(depth=2, most=6):
+    seeds = st.integers(0, 2**16)
+    leaf = st.builds(Step, st.sampled_from(LEAVES), seeds)
+    if depth:
+        leaf |= st.builds(Step, st.sampled_from(BODIES), seeds, steps(depth - 1, 3))
+    return st.lists(leaf, min_size=1, max_size=most).map(tuple)
+
+
+def arguments(dtype=np.float64):
+    """An input, and a bank of weights of each shape."""
+    rng = np.random.default_rng(0)
+    shapes = [(m, n) for m in SIZES for n in SIZES]
+    bank = {shape: [rng.normal(0, 0.6, shape).astype(dtype) for _ in range(4)] for shape in shapes}
+    return rng.normal(0, 1, (3, 4)).astype(dtype), bank
+
+
+def run(program, x, bank):
+    """The last few values that the program makes. The others are dead, or feed these."""
+    pool = [x]
+    for step in program:
+        pool += _Step(step, pool, bank).results()
+    return pool[-5:]
+
+
+def total(values):
+    return sum(jnp.sin(value).sum() for value in values)
+
+
+class _Step:
+    def __init__(self, step, pool, bank):
+        self.step, self.pool, self.bank = step, pool, bank
+        self.rng = np.random.default_rng(step.seed)
+        self.count = self.pick([2, 2, 3, 4])
+
+    def results(self):
+        values = getattr(self, self.step.kind)(self.pick(self.pool[-4:]))
+        return [value for value in values if all(size in SIZES for size in value.shape)]
+
+    def pick(self, choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def matrix(self, *shape):
+        """Usually a weight; sometimes a transposed one, or an earlier result."""
+        computed = [value for value in self.pool if value.shape == shape]
+        if computed and self.rng.random() < 0.25:
+            return self.pick(computed)
+        if self.rng.random() < 0.25:
+            return self.pick(self.bank[shape[::-1]]).T
+        return self.pick(self.bank[shape])
+
+    def product(self, a, b):
+        return jnp.matmul(a, b) if self.rng.random() < 0.8 else jnp.matmul(b.T, a.T).T
+
+    def epilogue(self, values):
+        for _ in range(self.pick([0, 1, 2, 3])):
+            if self.rng.random() < 0.35:
+                shapes = [[self.pick([1, size]) for size in v.shape] for v in values]
+                values = [v + self.matrix(*shape) for v, shape in zip(values, shapes)]
+            else:
+                fn = self.pick(UNARY)
+                values = [fn(v) if self.rng.random() < 0.95 else v for v in values]
+        if len({v.shape for v in values}) == 1 and self.rng.random() < 0.3:
+            axis = self.pick([0, 1, 2])
+            return [jnp.moveaxis(jnp.cumsum(jnp.stack(values, axis), axis), axis, 0).sum(0)]
+        return values
+
+    def widths(self):
+        same = self.pick([None, *SIZES])
+        return [same or self.pick(SIZES) for _ in range(self.count)]
+
+    def heads(self, x):
+        return self.epilogue([self.product(x, self.matrix(x.shape[1], n)) for n in self.widths()])
+
+    def inputs(self, w):
+        return self.epilogue([self.product(self.matrix(m, len(w)), w) for m in self.widths()])
+
+    def towers(self, x):
+        n = self.pick(SIZES)
+        pairs = [(self.matrix(*x.shape), self.matrix(x.shape[1], n)) for _ in range(self.count)]
+        return self.epilogue([self.product(*pair) for pair in pairs])
+
+    def sum(self, x):
+        results = [x]
+        for k in self.widths():
+            term = self.product(self.matrix(len(x), k), self.matrix(k, x.shape[1]))
+            term = self.pick([term, term, 0.5 * term, -term])
+            results.append(self.pick([results[-1] + term, results[-1] - term, term - results[-1]]))
+        return results[-self.pick([1, 1, 2]) :]
+
+    def dot(self, x):
+        vector = self.matrix(1, x.shape[1])[0]
+        return [self.product(x, self.matrix(x.shape[1], self.pick(SIZES))), (x @ vector)[:, None]]
+
+    def batched(self, x):
+        """Operands of rank 3, with their axes in any order."""
+        n, results = self.pick(SIZES), []
+        for _ in range(self.count):
+            axes = "".join(self.rng.permutation(list("bkn")))
+            w = jnp.stack([self.matrix(x.shape[1], n) for _ in range(len(x))])
+            w = jnp.tanh(jnp.einsum(f"bkn->{axes}", w))
+            out = self.pick(["bn", "nb", "cn"])
+            results.append(jnp.einsum(f"{'c' if out == 'cn' else 'b'}k,{axes}->{out}", x, w))
+        return self.epilogue(results)
+
+    def narrow(self, x):
+        """Exact in any type, so that mixed types need no loose tolerance."""
+        results = []
+        for n in self.widths():
+            dtype, wide = self.pick([("int8", "int32"), ("int8", "int8"), ("bfloat16", "float32"), ("float16", "float16")])
+            a, b = (jnp.sign(v).astype(dtype) for v in (self.matrix(*x.shape), self.matrix(x.shape[1], n)))
+            results.append(jnp.dot(a, b, preferred_element_type=wide).astype(x.dtype) / 4)
+        return results
+
+    def conv(self, x):
+        def kernel(n):
+            return jnp.stack([self.matrix(x.shape[1], n) for _ in range(self.pick([1, 2, 2]))])
+
+        layout = ("NWC", "WIO", "NWC")
+        convolved = [
+            lax.conv_general_dilated(x[None], kernel(n), (1,), "SAME", dimension_numbers=layout)
+            for n in self.widths()
+        ]
+        return self.epilogue([y[0] for y in convolved])
+
+    def unary(self, x):
+        return [self.pick(UNARY)(x)]
+
+    def binary(self, x):
+        return [self.pick([jnp.add, jnp.multiply, jnp.subtract])(x, self.matrix(*x.shape))]
+
+    def join(self, x):
+        parts = [value for value in self.pool[-3:] if len(value) == len(x)] or [x]
+        return [jnp.cumsum(jnp.concatenate(parts, 1), 1)[:, -2:]]
+
+    def inner(self, x):
+        """The step's body, as a function that keeps its argument's shape."""
+        return jnp.tanh(x + total(run(self.step.body, x, self.bank)) / 8)
+
+    def loop_options(self):
+        return {"reverse": self.pick([False, True]), "unroll": self.pick([1, 1, 2])}
+
+    def scan(self, x):
+        length = self.pick([0, 1, 2, 3, 3])
+        xs = jnp.stack([self.matrix(*x.shape) for _ in range(3)])[:length]
+
+        def step(h, x):
+            return self.inner(h) + self.inner(x), self.inner(h * x)
+
+        last, ys = lax.scan(step, x, xs, **self.loop_options())
+        return [last, jnp.cumsum(ys, 0).sum(0)]
+
+    def rnn(self, x):
+        n = x.shape[1]
+        xs = jnp.stack([self.matrix(*x.shape) for _ in range(3)])
+        ws = jnp.stack([self.matrix(n, n) for _ in range(3)])
+        a, b, c = (self.matrix(n, n) for _ in range(3))
+        prepare, sign = self.pick([jnp.sin, jnp.asarray]), self.pick([1, -1])
+
+        def step(carry, inputs):
+            (h, summed), (x, w) = carry, inputs
+            h = jnp.tanh(prepare(x) @ a + h @ b + x @ w + xs[0] @ w) * (h @ c)
+            return (self.inner(h), summed + h.T @ x if sign > 0 else summed - x.T @ h + 1), None
+
+        return list(lax.scan(step, (x, a), (xs, ws), **self.loop_options())[0])
+
+    def fori(self, x):
+        xs, w = jnp.stack([self.matrix(*x.shape) for _ in range(3)]), self.matrix(*x.shape[1:] * 2)
+        return [lax.fori_loop(self.pick([0, 1]), 3, lambda i, h: self.inner(h + xs[i] @ w), x)]
+
+    def cond(self, x):
+        return [lax.cond(self.bank[1, 1][self.count - 1][0, 0] > 0, self.inner, lambda x: self.inner(-x), x)]
+
+    def jit(self, x):
+        fn = jax.jit(lambda x, bank: run(self.step.body, x, bank))
+        return [*fn(x, self.bank), *fn(self.matrix(*x.shape), self.bank)]
+
+    def remat(self, x):
+        policy = self.pick([None, jax.checkpoint_policies.dots_saveable])
+        return [jax.checkpoint(self.inner, policy=policy, prevent_cse=self.pick([True, False]))(x)]
+
+    def vmap(self, x):
+        return list(jax.vmap(self.inner)(jnp.stack([x, self.matrix(*x.shape)])))
+
+    def grad(self, x):
+        dx, dbank = jax.grad(lambda x, bank: total(run(self.step.body, x, bank)), (0, 1))(x, self.bank)
+        return [jnp.tanh(d) for d in (dx, *dbank[x.shape[1], self.pick(SIZES)])]

@@ -1,0 +1,207 @@
+"""The "measure" policy and its cache. A scripted clock stands in for the real one."""
+
+import json
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import jaxfuse
+import pytest
+from checks import assert_same, random
+from counting import count_dots
+from jax import lax
+from jaxfuse._base import timing
+from jaxfuse._engine import tuning_cache
+
+
+def project(x, weights):
+    return [x @ w for w in weights]
+
+
+def project_args(rows=3):
+    return random((rows, 5), [(5, 4), (5, 7), (5, 2)])
+
+
+def measured(fn=project, **options):
+    return jaxfuse.combine_parallel(fn, policy="measure", **options)
+
+
+class Clock:
+    """Times a compiled program by its number of dots, and counts the races."""
+
+    def __init__(self):
+        self.races = 0
+        self.seconds_by_dots = lambda dots: dots
+
+    def race(self, calls, rounds, agree):
+        self.races += 1
+        texts = [call.func.as_text() for call in calls]
+        return [[self.seconds_by_dots(text.count(" dot("))] * rounds for text in texts]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(timing, "race", clock.race)
+    return clock
+
+
+def forget():
+    """As a new process would."""
+    tuning_cache._in_memory.clear()
+
+
+def entries():
+    return sorted(tuning_cache.folder().glob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "dots"),
+    [(lambda dots: dots, 1), (lambda dots: 1 / dots, 3), (lambda dots: 1 + 0.001 * dots, 3)],
+    ids=["merged is faster", "original is faster", "within the noise"],
+)
+def test_the_faster_program_is_kept(clock, seconds, dots):
+    clock.seconds_by_dots = seconds
+    assert_same(measured()(*project_args()), project(*project_args()))
+    assert count_dots(measured(), *project_args()) == dots
+
+
+def test_it_can_overrule_a_refusal_and_decides_repeated_layers_together(clock):
+    def fn(x, layers):
+        for a, b in layers:
+            x = jnp.tanh(x @ a) * (x @ b)
+        return x
+
+    args = random((128, 128), [[(128, 128)] * 2] * 4)
+    assert count_dots(jaxfuse.combine_parallel(fn), *args) == 8
+    assert count_dots(measured(fn, rules="shared"), *args) == 4
+    assert clock.races == 1
+
+
+def test_with_no_time_the_cost_model_decides(clock):
+    assert count_dots(measured(time_budget=0), *project_args()) == 1
+    assert clock.races == 0
+
+
+def test_a_warm_cache_measures_nothing_and_explain_reads_it(clock):
+    clock.seconds_by_dots = lambda dots: 1 / dots
+    assert "will be measured" in str(jaxfuse.explain(measured(), *project_args()))
+    assert clock.races == 0
+    measured()(*project_args())
+    races = clock.races
+    forget()
+    assert count_dots(measured(), *project_args()) == 3
+    report = jaxfuse.explain(measured(), *project_args())
+    assert report.dots_after == 3 and "measured" in report.groups[0].reason
+    assert clock.races == races
+
+
+def test_other_sizes_and_options_are_measured_anew(clock):
+    for fn, rows in (measured(), 3), (measured(), 4), (measured(rules="shared"), 4):
+        fn(*project_args(rows))
+    assert len(entries()) == 3
+
+
+def test_a_bucket_is_measured_once(clock):
+    clock.seconds_by_dots = lambda dots: 1 / dots
+    fn = measured(buckets={"x": {0: [(8, 16), (16, None)]}})
+    assert [count_dots(fn, *project_args(rows)) for rows in (8, 9, 15, 16, 40)] == [3] * 5
+    assert len(entries()) == 2
+
+
+@pytest.mark.parametrize("damage", ["", "{", "[]", '{"format": 2, "answers": {}}', '{"format": 1, "answers": {"a": 3}}'])
+def test_a_damaged_entry_costs_a_warning_and_a_new_measurement(clock, damage):
+    measured()(*project_args())
+    (entry,) = entries()
+    good = entry.read_text()
+    entry.write_text(damage)
+    forget()
+    with pytest.warns(UserWarning, match="measures again"):
+        assert count_dots(measured(), *project_args()) == 1
+    assert entry.read_text() == good
+
+
+def test_a_folder_that_cannot_be_written_costs_a_warning(clock, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("JAXFUSE_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with pytest.warns(UserWarning, match="JAXFUSE_CACHE_DIR"):
+        assert count_dots(measured(), *project_args()) == 1
+
+
+def test_the_cache_can_be_turned_off(clock, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXFUSE_CACHE_DIR", "off")
+    monkeypatch.chdir(tmp_path)
+    forget()
+    with warnings.catch_warnings(action="error"):
+        assert count_dots(measured(), *project_args()) == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_sample_of_each_format_opens(monkeypatch):
+    monkeypatch.setenv("JAXFUSE_CACHE_DIR", str(Path(__file__).parent / "samples"))
+    assert tuning_cache.load("tuning_format_1") == {"shared of 3, number 1": True}
+
+
+def test_racing_processes_leave_one_whole_entry_despite_a_killed_writer():
+    leftover = tuning_cache.folder() / "tmpkilled"
+    leftover.mkdir(parents=True)
+    (leftover / "entry").write_text('{"form')
+    script = """
+import jax.numpy as jnp, jaxfuse
+fn = jaxfuse.combine_parallel(lambda x, ws: [x @ w for w in ws], policy="measure")
+print(fn(jnp.ones((3, 5)), [jnp.ones((5, n)) for n in (2, 3)])[1].sum())
+"""
+    command = [sys.executable, "-W", "error::UserWarning", "-c", script]
+    racers = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+    assert [float(racer.communicate()[0]) for racer in racers] == [45, 45]
+    (entry,) = entries()
+    assert json.loads(entry.read_text())["format"] == 1
+    written = entry.stat().st_mtime_ns
+    subprocess.run(command, check=True, capture_output=True)
+    assert entry.stat().st_mtime_ns == written
+
+
+def printing(x, weights):
+    jax.debug.print("called")
+    return project(x, weights)
+
+
+def looping(x, weights):
+    return project(lax.while_loop(lambda x: x.max() < 0.2, lambda x: x, x), weights)
+
+
+def calling_back(x, weights):
+    return project(jax.pure_callback(lambda x: x, jax.ShapeDtypeStruct(x.shape, x.dtype), x), weights)
+
+
+@pytest.mark.parametrize(
+    ("fn", "why"), [(printing, "effects"), (looping, "while loop"), (calling_back, "outside JAX")]
+)
+def test_what_cannot_be_measured_unseen_is_left_to_auto(clock, fn, why):
+    assert_same(measured(fn)(*project_args()), project(*project_args()))
+    report = jaxfuse.explain(measured(fn), *project_args())
+    assert why in report.notes[0] and '"auto" decides' in report.notes[0]
+    assert (clock.races, report.dots_after) == (0, 1)
+
+
+def test_sharded_inputs_are_measured_on_their_mesh(clock):
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+    x, weights = project_args(8)
+    x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("d")))
+    assert_same(measured()(x, weights), project(x, weights))
+    assert clock.races > 0 and count_dots(measured(), x, weights) == 1
+
+
+@pytest.mark.parametrize(("seconds", "arrays"), [(lambda dots: dots, 1), (lambda dots: 1 / dots, 3)])
+def test_prepack_measures_its_layouts(clock, seconds, arrays):
+    def fn(weights, x):
+        return project(x, weights)
+
+    clock.seconds_by_dots = seconds
+    x, weights = project_args()
+    plan = jaxfuse.prepack(measured(fn), weights, x)
+    assert len(plan.pack(weights)) == arrays
+    assert_same(plan.apply(plan.pack(weights), x), fn(weights, x))

@@ -1,0 +1,133 @@
+"""Whatever the program, the rules and the transformations: equal values, and a valid jaxpr.
+
+Seeded and quick by default. JAXFUSE_FUZZ_EXAMPLES=2000 runs that many from fresh seeds.
+"""
+
+import functools
+import os
+import random
+
+import jax
+import jax.numpy as jnp
+import jaxfuse
+import numpy as np
+import programs
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from jax.extend.core import check_jaxpr
+from jaxfuse._base.options import RULES
+
+LONG_RUN = int(os.environ.get("JAXFUSE_FUZZ_EXAMPLES", "0"))
+quick = settings(
+    max_examples=LONG_RUN or 12,
+    derandomize=not LONG_RUN,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def coin(seed):
+    return lambda group: random.Random(f"{seed}{group.members}").random() < 0.7
+
+
+options = st.fixed_dictionaries(
+    {
+        "policy": st.sampled_from(["always", "always", "always", "auto", coin(0), coin(1)]),
+        "rules": st.none() | st.sets(st.sampled_from(RULES), min_size=3),
+    }
+)
+
+
+def gradient(fn):
+    return jax.value_and_grad(lambda *args: programs.total(fn(*args)[-2:]), (0, 1))
+
+
+def in_while_loop(fn):
+    def step(state, bank):
+        return state[0] + 1, jnp.tanh(state[1] + programs.total(fn(state[1], bank)))
+
+    return lambda x, bank: jax.lax.while_loop(lambda s: s[0] < 2, functools.partial(step, bank=bank), (0, x))
+
+
+def in_scan(fn):
+    def scanned(x, bank):
+        return [jax.lax.scan(lambda x, _: (jnp.tanh(x + programs.total(fn(x, bank))), None), x, length=2)[0]]
+
+    return scanned
+
+
+TRANSFORMS = {
+    "plain": lambda fn: fn,
+    "grad": gradient,
+    "jvp": lambda fn: lambda *args: jax.jvp(fn, args, args),
+    "vmap": lambda fn: lambda x, bank: jax.vmap(fn, (0, None))(jnp.stack([x, -x]), bank),
+    "while": in_while_loop,
+    "grad of scan": lambda fn: gradient(in_scan(fn)),
+    "grad of checkpoint": lambda fn: gradient(jax.checkpoint(fn)),
+}
+
+
+def result(fn, *args):
+    # Compiling is most of the cost.
+    return jax.jit(fn).lower(*args).compile({"xla_backend_optimization_level": 0})(*args)
+
+
+def assert_close(got, want):
+    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
+        # One step rounds to float32, where a reordered sum may fall on the other side.
+        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5)
+
+
+@pytest.fixture(autouse=True)
+def double_precision():
+    with jax.enable_x64(True):
+        yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", ["plain", "grad", "while", "grad of scan"])
+@quick
+@given(programs.steps(), options)
+def test_a_transformation_inside(name, program, options):
+    fn, args = TRANSFORMS[name](functools.partial(programs.run, program)), programs.arguments()
+    fused = jaxfuse.combine_parallel(fn, **options)
+    check_jaxpr(jax.make_jaxpr(fused)(*args).jaxpr)
+    for eqn in jax.make_jaxpr(fused)(*args).eqns:
+        for body in jax.extend.core.jaxprs_in_params(eqn.params):
+            check_jaxpr(body)
+    assert_close(result(fused, *args), result(fn, *args))
+
+
+@quick
+@given(programs.steps(), options, st.sampled_from(list(TRANSFORMS)))
+def test_a_transformation_around(program, options, name):
+    fn, args = functools.partial(programs.run, program), programs.arguments()
+    fused = TRANSFORMS[name](jaxfuse.combine_parallel(fn, **options))
+    assert_close(result(fused, *args), result(TRANSFORMS[name](fn), *args))
+
+
+@quick
+@given(programs.steps(), options)
+def test_packing(program, options):
+    def fn(bank, x):
+        return programs.run(program, x, bank)
+
+    x, bank = programs.arguments()
+    plan = jaxfuse.prepack(jaxfuse.combine_parallel(fn, **options), bank, x)
+    packed = plan.pack(bank)
+    assert sum(a.nbytes for a in packed.values()) == sum(a.nbytes for a in jax.tree.leaves(bank))
+    jax.tree.map(np.testing.assert_array_equal, plan.unpack(packed), bank)
+    assert_close(result(plan.apply, packed, x), result(fn, bank, x))
+
+
+def test_the_programs_reach_every_rule_that_merges():
+    kinds = ["heads", "sum", "towers", "rnn"]
+    merged = set()
+    for seed in range(4):
+        program = [programs.Step(kind, seed, (programs.Step("heads", seed),)) for kind in kinds]
+        fn = jaxfuse.combine_parallel(gradient(functools.partial(programs.run, program)), policy="always")
+        merged |= {g.rule for g in jaxfuse.explain(fn, *programs.arguments()).groups if g.merged}
+    assert merged == {"shared", "sum", "stack", "epilogue", "hoist"}
