@@ -35,7 +35,19 @@ from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.load import Loader
 
 Case = dict[str, Any]
-KINDS = ["weights", "weights", "inputs", "gradients", "sum", "sum", "stack", "layout", "conv", "conv_sum", "conv_gradients"]
+KINDS = [
+    "weights",
+    "weights",
+    "inputs",
+    "gradients",
+    "sum",
+    "sum",
+    "stack",
+    "layout",
+    "conv",
+    "conv_sum",
+    "conv_gradients",
+]
 MOST_MULTIPLIES, MOST_ELEMENTS = 6e8, 1.2e7
 
 
@@ -71,7 +83,9 @@ def program(case: Case) -> tuple[Callable[..., Any], list[Any], str]:
     elif kind.startswith("conv"):
         x, w = (2, m, m, k), (case["window"], case["window"], k, n)
         numbers = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
-        product = conv = partial(lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", **numbers)
+        product = conv = partial(
+            lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", **numbers
+        )
         if kind == "conv_sum":
             x, w = (2, m, m, n), (*w[:2], n, k)
         elif kind == "conv_gradients":
@@ -122,7 +136,10 @@ def sweep(path: Path, cases: int, seed: int) -> None:
             args = [jax.device_put(np.resize(noise, var.aval.shape)) for var in jaxprs[0].invars]
             calls = [partial(jax.jit(partial(compat.evaluate, jaxpr)), *args) for jaxpr in jaxprs]
             before, after = timing.race(calls, rounds=7)
-            case |= {"seconds": statistics.median(before), "speedup": timing.speedup(before, after)[1]}
+            case |= {
+                "seconds": statistics.median(before),
+                "speedup": timing.speedup(before, after)[1],
+            }
             print(json.dumps(case), file=file, flush=True)
 
 
@@ -134,7 +151,9 @@ def read(paths: list[Path]) -> list[tuple[Case, Counter[str], Counter[str]]]:
 
 def fit(paths: list[Path]) -> None:
     rows, start = read(paths), machine_for(jax.default_backend()).seconds
-    kinds = [kind for kind in start if any(before[kind] or after[kind] for _, before, after in rows)]
+    kinds = [
+        kind for kind in start if any(before[kind] or after[kind] for _, before, after in rows)
+    ]
     before, after = (np.array([[row[i][kind] for kind in kinds] for row in rows]) for i in (1, 2))
     seconds, speedup = (np.array([row[0][name] for row in rows]) for name in ("seconds", "speedup"))
 
@@ -165,14 +184,18 @@ def check(paths: list[Path]) -> None:
     print(f'{len(outcomes)} cases, of which "auto" merges {sum(merged for merged, _ in outcomes)}.')
     for name, ratios in {"always": always, "auto": chosen, "best": np.maximum(always, 1)}.items():
         mean, losses = statistics.geometric_mean(ratios), sum(ratio < 0.95 for ratio in ratios)
-        print(f"{name:7} geometric mean {mean:.2f}x, worst {min(ratios):.2f}x, {losses} below 0.95x")
+        print(
+            f"{name:7} geometric mean {mean:.2f}x, worst {min(ratios):.2f}x, {losses} below 0.95x"
+        )
     for merged, case in outcomes:
         if merged and case["speedup"] < 0.95:
             print("lost:", case)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("action", choices=["sweep", "fit", "check"])
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--cases", type=int, default=200)

@@ -87,11 +87,15 @@ def processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     fields = {k.strip(): v.strip() for k, _, v in (line.partition(":") for line in lines)}
     vectors = [name for name in ("avx512f", "avx2") if name in fields.get("flags", "").split()]
-    return ", ".join([fields.get("model name", platform.processor()), *vectors[:1], f"{os.cpu_count()} cores"])
+    return ", ".join(
+        [fields.get("model name", platform.processor()), *vectors[:1], f"{os.cpu_count()} cores"]
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("workloads", nargs="*", default=["*"])
     parser.add_argument("--variants", default="by_hand,always,auto,packed", help=variants.__doc__)
     parser.add_argument("--runs", type=int, default=5)
@@ -107,13 +111,23 @@ def main() -> None:
             parser.error(f"unknown variant {name!r}; choose from {', '.join(variants.NAMES)}")
 
     device = processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
-    results = {"jax": jax.__version__, "device": device, "runs": options.runs, "rounds": options.rounds, "workloads": {}}
-    print(f"JAX {jax.__version__} on {device}. Each cell: speed-up over jax.jit, time to first result,")
+    results = {
+        "jax": jax.__version__,
+        "device": device,
+        "runs": options.runs,
+        "rounds": options.rounds,
+        "workloads": {},
+    }
+    print(
+        f"JAX {jax.__version__} on {device}. Each cell: speed-up over jax.jit, time to first result,"
+    )
     print("temporary memory. '=' marks a program that is left exactly as written.")
     print(f"{'':21}" + "".join(f"{name:>21}" for name in ["jit", *names]))
     for workload in WORKLOADS:
         if any(fnmatch.fnmatch(workload, pattern) for pattern in options.workloads):
-            results["workloads"][workload] = row = measure(workload, names, options.runs, options.rounds)
+            results["workloads"][workload] = row = measure(
+                workload, names, options.runs, options.rounds
+            )
             show(workload, row, names)
             gc.collect()
             if options.save:

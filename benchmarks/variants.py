@@ -17,7 +17,17 @@ from benchmarks.workloads import Workload
 
 ABLATIONS = [f"no_{rule}" for rule in RULES]
 MERGER_MIB = {"merger_off": 0, "merger_raised": 1024}
-NAMES = ["by_hand", *POLICIES, "packed", "read", *ABLATIONS, "enzyme", "torch", "relax", *MERGER_MIB]
+NAMES = [
+    "by_hand",
+    *POLICIES,
+    "packed",
+    "read",
+    *ABLATIONS,
+    "enzyme",
+    "torch",
+    "relax",
+    *MERGER_MIB,
+]
 # Each peer is timed with and without its one setting that sometimes pays and sometimes does not.
 PEERS = {"enzyme": ("enzyme", "enzyme_gradients"), "torch": ("pytorch", "concat_linear")}
 
@@ -50,7 +60,9 @@ def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
         rules = [rule for rule in RULES if f"no_{rule}" != name]
         yield compiled(jaxfuse.combine_parallel(work.step, rules=rules), work.args)
     elif name == "by_hand" and work.by_hand:
-        yield compiled(work.by_hand, (work.pack_by_hand(params) if work.pack_by_hand else params, *rest))
+        yield compiled(
+            work.by_hand, (work.pack_by_hand(params) if work.pack_by_hand else params, *rest)
+        )
     elif name == "packed" and not training:
         plan = jaxfuse.prepack(work.step, *work.args)
         yield compiled(plan.apply, (plan.pack(params), *rest))
@@ -70,14 +82,18 @@ def compiled(step: Callable[..., Any], args: tuple[Any, ...], **options: Any) ->
     program = lowered.compile(options or None)
     # The first line has the function's name.
     text = None if options else lowered.as_text().partition("\n")[2]
-    return Variant(partial(program, *args), text=text, temp_bytes=program.memory_analysis().temp_size_in_bytes)
+    return Variant(
+        partial(program, *args), text=text, temp_bytes=program.memory_analysis().temp_size_in_bytes
+    )
 
 
 def reading(params: Any) -> Variant:
     """The ceiling for decoding: one pass over all the weights, with every core."""
     flat = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(params)])
     blocks = flat[: flat.size // 2**15 * 2**15].reshape(32, -1, 1024)
-    return compiled(lambda blocks, v: [block @ v for block in blocks], (list(blocks), jnp.ones(1024)))
+    return compiled(
+        lambda blocks, v: [block @ v for block in blocks], (list(blocks), jnp.ones(1024))
+    )
 
 
 def relax_dots(workload: str, work: Workload) -> tuple[int, int] | None:

@@ -15,14 +15,18 @@ from jaxfuse._engine import tuning_cache
 port, rank, folder = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
 os.environ["JAXFUSE_CACHE_DIR"] = str(folder)
 address = f"127.0.0.1:{port}"
-jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+jax.distributed.initialize(
+    address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
 mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
 rng = np.random.default_rng(0)
 
 
 def array(shape, *spec):
     values = rng.normal(size=shape).astype(np.float32)
-    return jax.make_array_from_callback(shape, jax.NamedSharding(mesh, jax.P(*spec)), values.__getitem__)
+    return jax.make_array_from_callback(
+        shape, jax.NamedSharding(mesh, jax.P(*spec)), values.__getitem__
+    )
 
 
 def train(weights, x):
@@ -33,7 +37,13 @@ def train(weights, x):
 def step():
     lowered = jax.jit(jaxfuse.combine_parallel(train, policy="measure", time_budget=5)).lower(*args)
     text, loss = lowered.as_text(), lowered.compile()(*args)[0]
-    print("step", text.count("dot_general"), float(loss), hashlib.sha256(text.encode()).hexdigest(), flush=True)
+    print(
+        "step",
+        text.count("dot_general"),
+        float(loss),
+        hashlib.sha256(text.encode()).hexdigest(),
+        flush=True,
+    )
 
 
 args = [array((16, n)) for n in (2, 3, 4)], array((8, 16), "data")

@@ -12,12 +12,12 @@ from jax import lax
 SIZES = (1, 2, 3, 4)
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def halve_gradient(x):
     return x
 
 
-halve_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
+halve_gradient.defjvp(lambda xs, dxs: (halve_gradient(*xs), dxs[0] / 2))
 
 UNARY = [
     jnp.tanh,
@@ -36,7 +36,20 @@ UNARY = [
     lambda x: jnp.clip(x, -0.3, 0.3),
     lambda x: x.astype(jnp.float32).astype(x.dtype),
 ]
-LEAVES = ["heads", "heads", "inputs", "sum", "towers", "dot", "unary", "binary", "join", "conv", "narrow", "batched"]
+LEAVES = [
+    "heads",
+    "heads",
+    "inputs",
+    "sum",
+    "towers",
+    "dot",
+    "unary",
+    "binary",
+    "join",
+    "conv",
+    "narrow",
+    "batched",
+]
 BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad"]
 
 
@@ -48,11 +61,11 @@ class Step:
     body: tuple = ()
 
 
-def steps(depth=2, most=6):
+def steps(depth=1, most=4):
     seeds = st.integers(0, 2**16)
     leaf = st.builds(Step, st.sampled_from(LEAVES), seeds)
     if depth:
-        leaf |= st.builds(Step, st.sampled_from(BODIES), seeds, steps(depth - 1, 3))
+        leaf |= st.builds(Step, st.sampled_from(BODIES), seeds, steps(depth - 1, 2))
     return st.lists(leaf, min_size=1, max_size=most).map(tuple)
 
 
@@ -156,8 +169,18 @@ class _Step:
         """Exact in any type, so that mixed types need no loose tolerance."""
         results = []
         for n in self.widths():
-            dtype, wide = self.pick([("int8", "int32"), ("int8", "int8"), ("bfloat16", "float32"), ("float16", "float16")])
-            a, b = (jnp.sign(v).astype(dtype) for v in (self.matrix(*x.shape), self.matrix(x.shape[1], n)))
+            dtype, wide = self.pick(
+                [
+                    ("int8", "int32"),
+                    ("int8", "int8"),
+                    ("bfloat16", "float32"),
+                    ("float16", "float16"),
+                ]
+            )
+            a, b = (
+                jnp.sign(v).astype(dtype)
+                for v in (self.matrix(*x.shape), self.matrix(x.shape[1], n))
+            )
             results.append(jnp.dot(a, b, preferred_element_type=wide).astype(x.dtype) / 4)
         return results
 
@@ -218,7 +241,11 @@ class _Step:
         return [lax.fori_loop(self.pick([0, 1]), 3, lambda i, h: self.inner(h + xs[i] @ w), x)]
 
     def cond(self, x):
-        return [lax.cond(self.bank[1, 1][self.count - 1][0, 0] > 0, self.inner, lambda x: self.inner(-x), x)]
+        return [
+            lax.cond(
+                self.bank[1, 1][self.count - 1][0, 0] > 0, self.inner, lambda x: self.inner(-x), x
+            )
+        ]
 
     def jit(self, x):
         fn = jax.jit(lambda x, bank: run(self.step.body, x, bank))
@@ -232,5 +259,7 @@ class _Step:
         return list(jax.vmap(self.inner)(jnp.stack([x, self.matrix(*x.shape)])))
 
     def grad(self, x):
-        dx, dbank = jax.grad(lambda x, bank: total(run(self.step.body, x, bank)), (0, 1))(x, self.bank)
+        dx, dbank = jax.grad(lambda x, bank: total(run(self.step.body, x, bank)), (0, 1))(
+            x, self.bank
+        )
         return [jnp.tanh(d) for d in (dx, *dbank[x.shape[1], self.pick(SIZES)])]

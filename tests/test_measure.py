@@ -112,7 +112,9 @@ def test_a_bucket_is_measured_once(clock):
     assert len(entries()) == 2
 
 
-@pytest.mark.parametrize("damage", ["", "{", "[]", '{"format": 2, "answers": {}}', '{"format": 1, "answers": {"a": 3}}'])
+@pytest.mark.parametrize(
+    "damage", ["", "{", "[]", '{"format": 2, "answers": {}}', '{"format": 1, "answers": {"a": 3}}']
+)
 def test_a_damaged_entry_costs_a_warning_and_a_new_measurement(clock, damage):
     measured()(*project_args())
     (entry,) = entries()
@@ -174,7 +176,9 @@ def looping(x, weights):
 
 
 def calling_back(x, weights):
-    return project(jax.pure_callback(lambda x: x, jax.ShapeDtypeStruct(x.shape, x.dtype), x), weights)
+    return project(
+        jax.pure_callback(lambda x: x, jax.ShapeDtypeStruct(x.shape, x.dtype), x), weights
+    )
 
 
 @pytest.mark.parametrize(
@@ -195,7 +199,9 @@ def test_sharded_inputs_are_measured_on_their_mesh(clock):
     assert clock.races > 0 and count_dots(measured(), x, weights) == 1
 
 
-@pytest.mark.parametrize(("seconds", "arrays"), [(lambda dots: dots, 1), (lambda dots: 1 / dots, 3)])
+@pytest.mark.parametrize(
+    ("seconds", "arrays"), [(lambda dots: dots, 1), (lambda dots: 1 / dots, 3)]
+)
 def test_prepack_measures_its_layouts(clock, seconds, arrays):
     def fn(weights, x):
         return project(x, weights)

@@ -76,7 +76,10 @@ def test_weights_that_share_an_input_are_joined():
 def test_large_weights_for_few_rows_are_stored_output_first(rows):
     params, (x,) = gated_params(256, 768), random((rows, 256))
     plan, packed = check(gated, params, x, dots=2)
-    assert {name: x.shape for name, x in packed.items()} == {"down": (256, 768), "gate+1": (1536, 256)}
+    assert {name: x.shape for name, x in packed.items()} == {
+        "down": (256, 768),
+        "gate+1": (1536, 256),
+    }
     assert "transposed" in str(jaxfuse.explain(plan))
     assert work_on_weights(plan.apply, packed, *random((5, 256))) == []
 
@@ -112,7 +115,9 @@ def test_layers_stacked_under_scan(width):
 
 
 BODIES = {
-    "while": lambda f, x: lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, f(s[1])), (0, x))[1],
+    "while": lambda f, x: lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, f(s[1])), (0, x))[
+        1
+    ],
     "cond": lambda f, x: lax.cond(x[0, 0] < 9, f, jnp.sin, x),
     "remat": lambda f, x: jax.checkpoint(f)(x),
     "jit": lambda f, x: jax.jit(f)(x),
@@ -126,7 +131,9 @@ def test_weights_used_inside_a_body(body):
 
 def test_stacked_layers_inside_a_while_loop():
     def fn(params, x):
-        return BODIES["while"](lambda x: lax.scan(lambda x, p: (gated(p, x), None), x, params)[0], x)
+        return BODIES["while"](
+            lambda x: lax.scan(lambda x, p: (gated(p, x), None), x, params)[0], x
+        )
 
     check_no_work_left(fn, gated_params(lead=(3,)), dots=2)
 
@@ -185,7 +192,10 @@ def test_int8_weights_stay_int8(scale_first):
 
     layers = list(zip(random((8, 6), (8, 12), dtype=jnp.int8), random((6,), (12,))))
     _, packed = check_no_work_left(fn, layers, dots=1)
-    assert sorted((str(x.dtype), x.shape) for x in packed.values()) == [("float32", (18,)), ("int8", (8, 18))]
+    assert sorted((str(x.dtype), x.shape) for x in packed.values()) == [
+        ("float32", (18,)),
+        ("int8", (8, 18)),
+    ]
 
 
 def test_numpy_leaves_of_any_width_and_leaves_that_are_not_weights():
@@ -199,7 +209,15 @@ def test_numpy_leaves_of_any_width_and_leaves_that_are_not_weights():
 
 @pytest.mark.parametrize(
     ("name", "dots"),
-    [("linen_attention", 4), ("nnx_attention", 4), ("equinox_attention", 4), ("llama_scanned", 6), ("inception", 5), ("greedy_decode", 7), ("lstm", 2)],
+    [
+        ("linen_attention", 4),
+        ("nnx_attention", 4),
+        ("equinox_attention", 4),
+        ("llama_scanned", 6),
+        ("inception", 5),
+        ("greedy_decode", 7),
+        ("lstm", 2),
+    ],
 )
 def test_stock_models(name, dots):
     model = getattr(models, name)("float32")
@@ -215,7 +233,11 @@ def test_modules_as_parameters():
 
 
 def test_haiku():
-    net = hk.without_apply_rng(hk.transform(lambda x: hk.MultiHeadAttention(2, 4, w_init=hk.initializers.RandomNormal())(x, x, x)))
+    net = hk.without_apply_rng(
+        hk.transform(
+            lambda x: hk.MultiHeadAttention(2, 4, w_init=hk.initializers.RandomNormal())(x, x, x)
+        )
+    )
     (x,) = random((5, 8))
     check(net.apply, net.init(jax.random.key(0), x), x, dots=4)
 
@@ -232,7 +254,11 @@ def test_release_deletes_only_what_has_moved():
     params = jax.tree.map(lambda w: w + 0, gated_params())
     plan = jaxfuse.prepack(gated, params, *random((5, 8)))
     packed = plan.pack(params, release=True)
-    assert {name: w.is_deleted() for name, w in params.items()} == {"gate": True, "up": True, "down": False}
+    assert {name: w.is_deleted() for name, w in params.items()} == {
+        "gate": True,
+        "up": True,
+        "down": False,
+    }
     chex.assert_trees_all_equal(plan.unpack(packed), gated_params())
     with pytest.raises(ValueError, match="release=True"):
         plan.pack(params)

@@ -15,7 +15,7 @@ import programs
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from jax.extend.core import check_jaxpr
+from jax.extend.core import check_jaxpr, subjaxprs
 from jaxfuse._base.options import RULES
 
 LONG_RUN = int(os.environ.get("JAXFUSE_FUZZ_EXAMPLES", "0"))
@@ -48,12 +48,18 @@ def in_while_loop(fn):
     def step(state, bank):
         return state[0] + 1, jnp.tanh(state[1] + programs.total(fn(state[1], bank)))
 
-    return lambda x, bank: jax.lax.while_loop(lambda s: s[0] < 2, functools.partial(step, bank=bank), (0, x))
+    return lambda x, bank: jax.lax.while_loop(
+        lambda s: s[0] < 2, functools.partial(step, bank=bank), (0, x)
+    )
 
 
 def in_scan(fn):
     def scanned(x, bank):
-        return [jax.lax.scan(lambda x, _: (jnp.tanh(x + programs.total(fn(x, bank))), None), x, length=2)[0]]
+        return [
+            jax.lax.scan(
+                lambda x, _: (jnp.tanh(x + programs.total(fn(x, bank))), None), x, length=2
+            )[0]
+        ]
 
     return scanned
 
@@ -94,10 +100,9 @@ def double_precision():
 def test_a_transformation_inside(name, program, options):
     fn, args = TRANSFORMS[name](functools.partial(programs.run, program)), programs.arguments()
     fused = jaxfuse.combine_parallel(fn, **options)
-    check_jaxpr(jax.make_jaxpr(fused)(*args).jaxpr)
-    for eqn in jax.make_jaxpr(fused)(*args).eqns:
-        for body in jax.extend.core.jaxprs_in_params(eqn.params):
-            check_jaxpr(body)
+    traced = jax.make_jaxpr(fused)(*args).jaxpr
+    for jaxpr in traced, *subjaxprs(traced):
+        check_jaxpr(jaxpr)
     assert_close(result(fused, *args), result(fn, *args))
 
 
@@ -128,6 +133,8 @@ def test_the_programs_reach_every_rule_that_merges():
     merged = set()
     for seed in range(4):
         program = [programs.Step(kind, seed, (programs.Step("heads", seed),)) for kind in kinds]
-        fn = jaxfuse.combine_parallel(gradient(functools.partial(programs.run, program)), policy="always")
+        fn = jaxfuse.combine_parallel(
+            gradient(functools.partial(programs.run, program)), policy="always"
+        )
         merged |= {g.rule for g in jaxfuse.explain(fn, *programs.arguments()).groups if g.merged}
     assert merged == {"shared", "sum", "stack", "epilogue", "hoist"}

@@ -18,7 +18,15 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 WIDTH, HEAD = 32, 4
-SHAPES = {"q": (32, 32), "k": (32, 16), "v": (32, 16), "out": (32, 32), "gate": (32, 48), "up": (32, 48), "down": (48, 32)}
+SHAPES = {
+    "q": (32, 32),
+    "k": (32, 16),
+    "v": (32, 16),
+    "out": (32, 32),
+    "gate": (32, 48),
+    "up": (32, 48),
+    "down": (48, 32),
+}
 ROWS = ("out", "down")
 both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 
@@ -36,7 +44,9 @@ def block(p, x, result=None):
     attended = jnp.einsum("bghqk,bkgd->bqghd", weights, v).reshape(x.shape)
     x = x + jnp.matmul(attended, p["out"], out_sharding=result)
     h = norm(x)
-    return x + jnp.matmul(jax.nn.silu(h @ p["gate"]) * (h @ p["up"]), p["down"], out_sharding=result)
+    return x + jnp.matmul(
+        jax.nn.silu(h @ p["gate"]) * (h @ p["up"]), p["down"], out_sharding=result
+    )
 
 
 def training(fn):
@@ -45,15 +55,24 @@ def training(fn):
 
 def placed(mesh, x_spec, weight_spec):
     x, *weights = random((4, 5, WIDTH), *SHAPES.values())
-    params = {n: jax.device_put(w / 4, NamedSharding(mesh, weight_spec(n))) for n, w in zip(SHAPES, weights)}
+    params = {
+        n: jax.device_put(w / 4, NamedSharding(mesh, weight_spec(n)))
+        for n, w in zip(SHAPES, weights)
+    }
     return params, jax.device_put(x, NamedSharding(mesh, x_spec))
 
 
 def tensor_parallel(axis_type, shape=(1, 4)):
     mesh = jax.make_mesh(shape, ("data", "model"), (axis_type,) * 2)
     rows = P("data") if shape[0] > 1 else P()
-    fn = functools.partial(block, result=NamedSharding(mesh, rows) if axis_type == AxisType.Explicit else None)
-    return mesh, fn, placed(mesh, rows, lambda name: P("model") if name in ROWS else P(None, "model"))
+    fn = functools.partial(
+        block, result=NamedSharding(mesh, rows) if axis_type == AxisType.Explicit else None
+    )
+    return (
+        mesh,
+        fn,
+        placed(mesh, rows, lambda name: P("model") if name in ROWS else P(None, "model")),
+    )
 
 
 def collectives(fn, *args):
@@ -63,7 +82,9 @@ def collectives(fn, *args):
 @both_axis_types
 @pytest.mark.parametrize("shape", [(1, 4), (2, 2)])
 @pytest.mark.parametrize("rules", [("shared", "sum"), None])
-@pytest.mark.parametrize(("mode", "dots"), [(lambda fn: fn, 6), (training, 19)], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    ("mode", "dots"), [(lambda fn: fn, 6), (training, 19)], ids=["inference", "training"]
+)
 def test_a_tensor_parallel_block(axis_type, shape, rules, mode, dots):
     mesh, fn, args = tensor_parallel(axis_type, shape)
     fused = jax.jit(jaxfuse.combine_parallel(mode(fn), policy="always", rules=rules))
@@ -102,7 +123,10 @@ def test_under_fsdp_auto_merges_and_saves_gathers():
     args = placed(mesh, P("data"), lambda _: P("data"))
     fused = jax.jit(jaxfuse.combine_parallel(block))
     assert_no_more_collectives(fused, jax.jit(block), *args)
-    assert collectives(fused, *args) < collectives(block, *args)
+    assert (collectives(block, *args), collectives(jaxfuse.combine_parallel(block), *args)) == (
+        7,
+        4,
+    )
     assert jaxfuse.explain(fused, *args).dots_after == 6
 
 
@@ -119,7 +143,9 @@ def test_auto_leaves_a_group_whose_sharding_it_cannot_see():
 def test_a_data_parallel_recurrent_loop_is_hoisted(how):
     def loss(weights, xs):
         def step(h, x):
-            h = jnp.tanh(x @ weights[0] + h @ weights[1]) * jax.nn.sigmoid(x @ weights[2] + h @ weights[3])
+            h = jnp.tanh(x @ weights[0] + h @ weights[1]) * jax.nn.sigmoid(
+                x @ weights[2] + h @ weights[3]
+            )
             return h, h
 
         return jnp.sum(lax.scan(step, xs[0] * 0, xs)[1] ** 2)
@@ -127,9 +153,13 @@ def test_a_data_parallel_recurrent_loop_is_hoisted(how):
     mesh = jax.make_mesh((4,), ("d",), (AxisType.Auto if how == "auto" else AxisType.Explicit,))
     if how == "shard_map":
         local = loss
-        loss = jax.shard_map(lambda *args: lax.psum(local(*args), "d"), in_specs=(P(), P(None, "d")), out_specs=P())
+        loss = jax.shard_map(
+            lambda *args: lax.psum(local(*args), "d"), in_specs=(P(), P(None, "d")), out_specs=P()
+        )
     weights, xs = random([(6, 6)] * 4, (3, 8, 6))
-    weights, xs = jax.device_put((weights, xs), (NamedSharding(mesh, P()), NamedSharding(mesh, P(None, "d"))))
+    weights, xs = jax.device_put(
+        (weights, xs), (NamedSharding(mesh, P()), NamedSharding(mesh, P(None, "d")))
+    )
     fused = jax.jit(jaxfuse.combine_parallel(jax.grad(loss), policy="always"))
     with jax.set_mesh(mesh):
         assert_no_more_collectives(fused, jax.jit(jax.grad(loss)), weights, xs)
@@ -142,14 +172,18 @@ def test_two_processes_with_different_caches_build_one_program(tmp_path):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     worker = Path(__file__).with_name("distributed_worker.py")
-    commands = [[sys.executable, worker, str(port), str(rank), tmp_path / str(rank)] for rank in (0, 1)]
+    commands = [
+        [sys.executable, worker, str(port), str(rank), tmp_path / str(rank)] for rank in (0, 1)
+    ]
     workers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     try:
         outputs = [worker.communicate(timeout=240)[0] for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
-    first, second = ([line for line in text.splitlines() if line.startswith("step")] for text in outputs)
+    first, second = (
+        [line for line in text.splitlines() if line.startswith("step")] for text in outputs
+    )
     assert first == second and len(first) == 3
     dots, losses = zip(*((int(line.split()[1]), float(line.split()[2])) for line in first))
     # The first process's cache says to merge, and then not to. The other's says the opposite.

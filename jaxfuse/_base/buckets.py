@@ -82,7 +82,9 @@ def parse_buckets(buckets: Any) -> tuple[BucketedAxis, ...]:
 def _parse_ranges(where: str, given: Any) -> tuple[Range, ...]:
     ranges: list[Range] = []
     # One more than the limit is enough to refuse, however long the iterable is.
-    pairs = itertools.islice(given, MOST_COMBINATIONS + 1) if isinstance(given, Iterable) else [given]
+    pairs = (
+        itertools.islice(given, MOST_COMBINATIONS + 1) if isinstance(given, Iterable) else [given]
+    )
     for pair in pairs:
         low, high = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
         if low is None or not _is_int(low) or not (high is None or _is_int(high)):

@@ -41,7 +41,11 @@ def closed(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def rebuilt(
-    like: Jaxpr, inputs: Sequence[Var], outputs: Sequence[Atom], eqns: Sequence[JaxprEqn], effects: Any
+    like: Jaxpr,
+    inputs: Sequence[Var],
+    outputs: Sequence[Atom],
+    eqns: Sequence[JaxprEqn],
+    effects: Any,
 ) -> Jaxpr:
     """A jaxpr without constants, of the same class as `like`."""
     old = opened(like)
@@ -61,6 +65,20 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Jaxpr, list[Any], Any]:
 
     traced = jax.make_jaxpr(flat)(*args)
     return constants_as_inputs(traced.jaxpr), list(traced.consts), trees[0]
+
+
+def without_outer_jit(jaxpr: Jaxpr, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+    """Open a jaxpr that is one `jit` call. JAX's own inlining would drop the source lines."""
+    if [eqn.primitive.name for eqn in jaxpr.eqns] != ["jit"] or not is_plain_jit(jaxpr.eqns[0]):
+        return jaxpr, list(operands)
+    (call,), values = jaxpr.eqns, dict(zip(jaxpr.invars, operands))
+    body = constants_as_inputs(opened(call.params["jaxpr"]))
+    results = dict(zip(call.outvars, body.outvars))
+    outputs = [results.get(x, x) if isinstance(x, Var) else x for x in jaxpr.outvars]
+    passed_by = list({x: None for x in outputs if isinstance(x, Var) and x in values})
+    given = [values[x] if isinstance(x, Var) else x.val for x in (*call.invars, *passed_by)]
+    whole = body.replace(invars=[*body.invars, *passed_by], outvars=outputs)
+    return whole, [*call.params["jaxpr"].consts, *given]
 
 
 def constants_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
@@ -96,7 +114,6 @@ def default_params(fn: Callable[..., Any], arity: int) -> dict[str, Any]:
 def jit_params(jaxpr: Jaxpr) -> dict[str, Any]:
     """Parameters with which JAX's own rules for `jit` accept `jaxpr`."""
     params = dict(default_params(_jitted_negation, 1), jaxpr=closed(jaxpr))
-    params["inline"] = INLINE
     for name in "in_shardings", "in_layouts", "donated_invars":
         params[name] *= len(jaxpr.invars)
     for name in "out_shardings", "out_layouts":
@@ -142,7 +159,9 @@ def scan_arity(consts: int, carried: int, xs: int, ys: int) -> dict[str, Any]:
 
     scalar, vector = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(), (2,)])
     eqn = jax.make_jaxpr(loop)([scalar] * consts, [scalar] * carried, [vector] * xs).eqns[-1]
-    return {k: v for k, v in eqn.params.items() if k not in ("jaxpr", "length", "reverse", "unroll")}
+    return {
+        k: v for k, v in eqn.params.items() if k not in ("jaxpr", "length", "reverse", "unroll")
+    }
 
 
 def observable(effects: Iterable[Any]) -> bool:
@@ -192,7 +211,9 @@ def jit_options(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
 
     def placement(side: str) -> Any:
         shardings, layouts = (getattr(info, f"{side}_{k}_leaves") for k in ("shardings", "layouts"))
-        leaves = [s if layout is None else Format(layout, s) for s, layout in zip(shardings, layouts)]
+        leaves = [
+            s if layout is None else Format(layout, s) for s, layout in zip(shardings, layouts)
+        ]
         return getattr(info, f"{side}_shardings_treedef").unflatten(leaves)
 
     names = "static_argnums static_argnames donate_argnums donate_argnames keep_unused inline"
@@ -277,7 +298,9 @@ def trace_closed(fn: Callable[..., Any], types: Sequence[Any]) -> Jaxpr:
     """The open jaxpr of a flat function, with its constants held inside it as literals."""
     jaxpr, consts, _ = trace(fn, *types)
     held = [
-        core.new_jaxpr_eqn([Literal(value, var.aval)], [var], core.primitives.stop_gradient_p, {}, set())
+        core.new_jaxpr_eqn(
+            [Literal(value, var.aval)], [var], core.primitives.stop_gradient_p, {}, set()
+        )
         for var, value in zip(jaxpr.invars, consts)
     ]
     inputs = jaxpr.invars[len(consts) :]

@@ -40,7 +40,9 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def _lines(cell: str) -> list[str]:
     # A name from users' code must not steer the terminal.
     shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in cell)
-    return [part for line in shown.split("\n") for part in textwrap.wrap(line, _WIDEST_CELL) or [""]]
+    return [
+        part for line in shown.split("\n") for part in textwrap.wrap(line, _WIDEST_CELL) or [""]
+    ]
 
 
 def html_paragraphs(lines: Sequence[str]) -> str:
@@ -50,7 +52,11 @@ def html_paragraphs(lines: Sequence[str]) -> str:
 def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     def row(tag: str, cells: Sequence[str]) -> str:
         style = "text-align:left;vertical-align:top"
-        return "<tr>" + "".join(f'<{tag} style="{style}">{_escaped(c)}</{tag}>' for c in cells) + "</tr>"
+        return (
+            "<tr>"
+            + "".join(f'<{tag} style="{style}">{_escaped(c)}</{tag}>' for c in cells)
+            + "</tr>"
+        )
 
     body = row("th", header) + "".join(row("td", cells) for cells in rows)
     # The classes keep MathJax away from dollar signs in names.
@@ -77,7 +83,9 @@ def _operations(operations: Sequence[Shapes], left: int, height: int) -> str:
     for row, operands in enumerate(shown):
         for column, (sizes, colour) in enumerate(zip(operands, ["#cfe3f7", "#fbdcb4"])):
             x, y = left + 88 * column, top + 22 * row
-            parts.append(f'<rect x="{x}" y="{y + 1}" width="86" height="19" rx="3" fill="{colour}"/>')
+            parts.append(
+                f'<rect x="{x}" y="{y + 1}" width="86" height="19" rx="3" fill="{colour}"/>'
+            )
             parts.append(f'<text x="{x + 43}" y="{y + 14}">{html.escape(shape(sizes))}</text>')
     if rest > 0:
         where = f'x="{left + 87}" y="{top + 22 * len(shown) + 14}"'

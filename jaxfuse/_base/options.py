@@ -49,17 +49,27 @@ def parse_options(
     _check_number("min_branches", min_branches, numbers.Integral, 2, "an integer")
     _check_number("time_budget", time_budget, numbers.Real, 0, "a number of seconds")
     parsed = parse_buckets(buckets)
-    return Options(policy, frozenset(rules), int(min_branches), platform, parsed, float(time_budget))
+    return Options(
+        policy, frozenset(rules), int(min_branches), platform, parsed, float(time_budget)
+    )
 
 
 def disabled() -> bool:
-    return os.environ.get("JAXFUSE_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
+    return os.environ.get("JAXFUSE_DISABLE", "").strip().lower() not in (
+        "",
+        "0",
+        "false",
+        "no",
+        "off",
+    )
 
 
 def _check_choice(name: str, value: Any, choices: tuple[str, ...], others: str = "") -> None:
     if not isinstance(value, str) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
-        raise error(f"{name} must be one of {', '.join(map(repr, choices))}{others}; got {value!r}.")
+        raise error(
+            f"{name} must be one of {', '.join(map(repr, choices))}{others}; got {value!r}."
+        )
 
 
 def _check_number(name: str, value: Any, kind: Any, least: int, noun: str) -> None:

@@ -98,7 +98,10 @@ class Report:
     weights: tuple[PackedWeight, ...] = ()
 
     def __repr__(self) -> str:
-        tables = [(_COLUMNS, [cells for _, cells in self._rows()]), (_WEIGHT_COLUMNS, self._weight_rows())]
+        tables = [
+            (_COLUMNS, [cells for _, cells in self._rows()]),
+            (_WEIGHT_COLUMNS, self._weight_rows()),
+        ]
         shown = [display.text_table(*table) for table in tables if table[1]]
         return "\n\n".join(["\n".join([self._headline(), *self.notes]), *shown])
 
@@ -117,7 +120,13 @@ class Report:
         """Repeated layers make one row."""
 
         def kind(g: Group) -> Hashable:
-            return g.rule, g.merged, g.reason, g.ranges, tuple((m.shapes, m.source) for m in g.members)
+            return (
+                g.rule,
+                g.merged,
+                g.reason,
+                g.ranges,
+                tuple((m.shapes, m.source) for m in g.members),
+            )
 
         return [(group, _cells(group, count)) for group, count in _first_of_each(self.groups, kind)]
 
@@ -126,7 +135,12 @@ class Report:
             return re.sub(r"\d+", "", weight.name), weight.shape, weight.action, weight.reason
 
         return [
-            [_repeated(f"{w.name} {display.shape(w.shape)}", count), "\n".join(_few(w.leaves)), w.action, w.reason]
+            [
+                _repeated(f"{w.name} {display.shape(w.shape)}", count),
+                "\n".join(_few(w.leaves)),
+                w.action,
+                w.reason,
+            ]
             for w, count in _first_of_each(self.weights, kind)
         ]
 

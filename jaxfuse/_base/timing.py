@@ -35,7 +35,9 @@ def race(
 
 def speedup(before: Sequence[float], after: Sequence[float]) -> tuple[float, float, float]:
     """The lower quartile, the median and the upper quartile of the ratio in each round."""
-    low, middle, high = statistics.quantiles([b / a for b, a in zip(before, after)], method="inclusive")
+    low, middle, high = statistics.quantiles(
+        [b / a for b, a in zip(before, after)], method="inclusive"
+    )
     return low, middle, high
 
 

@@ -144,7 +144,9 @@ class Planner:
         """The cost model's own answer."""
         expected, proposal = offer.estimate, offer.proposal
         margin = 1.0 if proposal.riskless or expected.is_prepaid else self.machine.margin
-        verdict = f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
+        verdict = (
+            f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
+        )
         if expected.speedup < margin:
             unmeasured = "" if self.machine.measured else " on a platform that we have not measured"
             return False, f"{verdict}; a merge needs {margin:.2f}x{unmeasured}."
@@ -167,11 +169,16 @@ class Planner:
             merged = bool(policy(self._group(graph, rule, offer, False, "It is legal to merge.")))
             reason = f"The policy function {'accepted' if merged else 'declined'} it."
         elif answer is not None:
-            merged, reason = answer, f"The fastest program measured {'has' if answer else 'lacks'} it."
+            merged, reason = (
+                answer,
+                f"The fastest program measured {'has' if answer else 'lacks'} it.",
+            )
         else:
             merged, reason = self.expects_gain(offer)
         expected = offer.estimate
-        self.decisions.append(Decision(name, kind, merged, expected.seconds_before, expected.speedup))
+        self.decisions.append(
+            Decision(name, kind, merged, expected.seconds_before, expected.speedup)
+        )
         return merged, reason
 
     def _group(self, graph: Graph, rule: str, offer: Offer, merged: bool, reason: str) -> Group:
@@ -179,7 +186,9 @@ class Planner:
         members = tuple(describe.member(home, eqn) for eqn in offer.members)
         shapes = tuple(map(shape, expected.main.invars)) if expected.main else ()
         ranges = self.sizes[0].ranges
-        return Group(rule, members, expected.copied_bytes, ranges, merged, reason, expected.speedup, shapes)
+        return Group(
+            rule, members, expected.copied_bytes, ranges, merged, reason, expected.speedup, shapes
+        )
 
     def _record(self, graph: Graph, rule: str, members: Iterable[JaxprEqn], reason: str) -> None:
         if self.explaining:

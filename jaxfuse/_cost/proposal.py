@@ -66,7 +66,9 @@ def estimate(
     after = sum(machine.time(meter.work(eqn)) / graph.reuse_of(eqn.invars) for eqn in added)
     after += machine.time({"copy": sum(map(meter.elements, proposal.stored))})
 
-    joins = [eqn for eqn in added if eqn.primitive.name in JOINS or eqn.primitive.name == "transpose"]
+    joins = [
+        eqn for eqn in added if eqn.primitive.name in JOINS or eqn.primitive.name == "transpose"
+    ]
     copies = [eqn for eqn in joins if graph.reuse_of(eqn.invars) < math.inf]
     dots = [eqn for eqn in added if eqn.primitive.name in CONTRACTIONS]
     # The compiler is free to start on arguments at once, for every layer.
@@ -80,4 +82,12 @@ def estimate(
         brief, lasting = 0, lasting + brief
     computed = [eqn for eqn in added if eqn.primitive is members[0].primitive]
     copied = meter.bytes([*(eqn.outvars[0] for eqn in copies), *proposal.stored])
-    return Estimate(before, after, copied, brief, lasting, computed[-1] if computed else None, len(members) > 1 and not copied)
+    return Estimate(
+        before,
+        after,
+        copied,
+        brief,
+        lasting,
+        computed[-1] if computed else None,
+        len(members) > 1 and not copied,
+    )

@@ -81,7 +81,9 @@ class Meter:
         depth, columns = self._extent(rhs, rhs.summed), self._extent(rhs, rhs.free)
         work: Work = {"dot": 1, "result": results, "collective": self._collectives(op)}
         work["copy"] = sum(self.elements(x) for x in op.eqn.invars if self._is_cut_out(x))
-        if not op.is_dot and (math.prod(op.groups) > 1 or self.elements(rhs.value) > depth * columns):
+        if not op.is_dot and (
+            math.prod(op.groups) > 1 or self.elements(rhs.value) > depth * columns
+        ):
             patches = results // columns * (self.elements(rhs.value) // columns)
             kernel = {"right": self.elements(rhs.value), "patch": patches * math.prod(op.groups)}
             return work | kernel | {"conv_multiply": patches * _padded(columns)}
@@ -93,7 +95,10 @@ class Meter:
             return {"elementwise": results * depth, "collective": work["collective"]}
         if rows == 1 or columns == 1:
             along_rows = columns == 1 and lhs.storage_order[-1] == "summed"
-            return work | {"stream": results * depth, "stream_across": results * depth * (not along_rows)}
+            return work | {
+                "stream": results * depth,
+                "stream_across": results * depth * (not along_rows),
+            }
         left = count * rows * depth
         return work | {
             "multiply": left * _padded(columns),

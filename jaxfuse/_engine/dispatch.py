@@ -86,6 +86,8 @@ def _covers_every_size(axis: BucketedAxis) -> bool:
 
 def _place(axis: BucketedAxis, dim: Dim) -> Any:
     size, most = jnp.asarray(dim, jnp.int32), np.iinfo(np.int32).max
-    lows, highs = np.array([(min(a, most), min(b or most, most)) for a, b in axis.ranges], np.int32).T
+    lows, highs = np.array(
+        [(min(a, most), min(b or most, most)) for a, b in axis.ranges], np.int32
+    ).T
     outside = len(axis.ranges)
     return jnp.where((lows <= size) & (size < highs), np.arange(outside), outside).min()

@@ -27,7 +27,9 @@ def unpack_inside(graph: Graph, eqn: JaxprEqn, loader: Loader) -> None:
         if how != "carried" and (chain := _chain(graph, eqn.invars[index], how == "sliced"))
     }
     if chains:
-        operands = [chains[i][0][0].invars[0] if i in chains else x for i, x in enumerate(eqn.invars)]
+        operands = [
+            chains[i][0][0].invars[0] if i in chains else x for i, x in enumerate(eqn.invars)
+        ]
         new = [_unpacking_first(body, chains, operands, loader) for body in bodies]
         graph.substitute(eqn, operands, **body_params(eqn, new))
 

@@ -19,7 +19,12 @@ from jaxfuse._graph.primitives import CONTRACTIONS
 from jaxfuse._rules import hoist_constants, hoist_steps, hoist_sums, layout, shared, stack, sum
 
 # In order of precedence. "epilogue" runs within the first and the third; "hoist" works on loops.
-GRAPH_RULES = {"shared": shared.apply, "sum": sum.apply, "stack": stack.apply, "layout": layout.apply}
+GRAPH_RULES = {
+    "shared": shared.apply,
+    "sum": sum.apply,
+    "stack": stack.apply,
+    "layout": layout.apply,
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,9 @@ class Setting:
     platforms: tuple[str, ...] = field(default=(), compare=False)
 
 
-def rewrite(jaxpr: Jaxpr, setting: Setting, planner: Planner, always_normalise: bool = False) -> Jaxpr:
+def rewrite(
+    jaxpr: Jaxpr, setting: Setting, planner: Planner, always_normalise: bool = False
+) -> Jaxpr:
     """A faster jaxpr with the same inputs and outputs, or `jaxpr` itself if nothing merges."""
     rewriter = _Rewriter(planner, _recomputes(jaxpr))
     mesh = None if setting.mesh is None else dict(setting.mesh)
@@ -124,7 +131,11 @@ class _Rewriter:
                 reuse = outside.reuse * self.planner.sizes[0](steps_of(eqn))
             else:
                 # Only work on packed weights can leave any other kind of body.
-                reuse = math.inf if outside.reuse == math.inf and outside.path and how != "carried" else 1
+                reuse = (
+                    math.inf
+                    if outside.reuse == math.inf and outside.path and how != "carried"
+                    else 1
+                )
             spec = outside.spec and outside.spec[how == "sliced" :]
             facts.append(Fact(outside.path, reuse, spec))
         return sharding.inside_call(eqn, facts, graph.mesh, self.planner.options.forced)
@@ -141,6 +152,8 @@ def _recomputes(jaxpr: Jaxpr) -> bool:
         return eqn.primitive.name == "remat2" and eqn.params["differentiated"]
 
     def in_loop(eqn: JaxprEqn) -> bool:
-        return eqn.primitive.name == "scan" and compat.contains(eqn.params["jaxpr"], is_recomputation)
+        return eqn.primitive.name == "scan" and compat.contains(
+            eqn.params["jaxpr"], is_recomputation
+        )
 
     return compat.contains(jaxpr, in_loop)

@@ -18,7 +18,14 @@ from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
 from jaxfuse._graph.graph import explicit_spec
 
-FOREIGN_CODE = ("callback", "ffi_call", "pallas_call", "call_exported", "call_tf", "custom_partition")
+FOREIGN_CODE = (
+    "callback",
+    "ffi_call",
+    "pallas_call",
+    "call_exported",
+    "call_tf",
+    "custom_partition",
+)
 
 
 def obstacle(program: Program, options: Options, setting: Setting) -> str | None:
@@ -40,7 +47,11 @@ def obstacle(program: Program, options: Options, setting: Setting) -> str | None
     if setting.mesh is not None and any(fact.spec is None for fact in setting.facts):
         return "the sharding of its inputs is not visible"
     whole_job = setting.devices == jax.device_count()
-    if setting.devices > 1 and not whole_job and (jax.process_count() > 1 or setting.devices > jax.device_count()):
+    if (
+        setting.devices > 1
+        and not whole_job
+        and (jax.process_count() > 1 or setting.devices > jax.device_count())
+    ):
         return "it does not run on exactly the devices of this job"
     return None
 
@@ -54,7 +65,9 @@ def agreement(setting: Setting) -> Callable[[Any], Any]:
         text = json.dumps(value).encode()
         length = int(multihost_utils.broadcast_one_to_all(np.int32(len(text))))
         padded = np.frombuffer(text.ljust(length)[:length], np.uint8)
-        return json.loads(np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8).tobytes())
+        return json.loads(
+            np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8).tobytes()
+        )
 
     return agree
 

@@ -28,7 +28,13 @@ CERTAIN = 3.0
 Realise = Callable[[Jaxpr], tuple[Jaxpr, Setting]]
 
 
-def answers_for(program: Program, options: Options, setting: Setting, may_run: bool, realise: Realise | None = None) -> tuple[Answers, str]:
+def answers_for(
+    program: Program,
+    options: Options,
+    setting: Setting,
+    may_run: bool,
+    realise: Realise | None = None,
+) -> tuple[Answers, str]:
     """The decisions to follow, and a sentence on where they come from.
 
     `realise` turns a rewritten jaxpr into the program to time, if that has other inputs.
@@ -69,7 +75,14 @@ class _Nothing(dict[str, bool]):
 class _Search:
     """From the cost model's plan, flip one kind of group at a time, the least certain first."""
 
-    def __init__(self, program: Program, options: Options, setting: Setting, agree: Callable[[Any], Any], realise: Realise | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        setting: Setting,
+        agree: Callable[[Any], Any],
+        realise: Realise | None,
+    ) -> None:
         self.program, self.options, self.setting, self.agree = program, options, setting, agree
         self.realise = realise
         self.started = time.monotonic()
@@ -82,7 +95,9 @@ class _Search:
         if not self._has_time() or not (best.merges or self._doubtful(best, flipped)):
             return {d.name: d.merged for d in best.decisions}
         original = self._plan(_Nothing())
-        progress = tqdm.tqdm(desc="jaxfuse: measuring", unit=" programs", delay=2, disable=None, leave=False)
+        progress = tqdm.tqdm(
+            desc="jaxfuse: measuring", unit=" programs", delay=2, disable=None, leave=False
+        )
         with progress:
             if best.merges and not self._beats(best, original):
                 best = original
@@ -140,7 +155,9 @@ class _Search:
 
     def _compiled(self, candidate: _Candidate) -> timing.Call:
         if candidate.call is None:
-            jaxpr, setting = self.realise(candidate.jaxpr) if self.realise else (candidate.jaxpr, None)
+            jaxpr, setting = (
+                self.realise(candidate.jaxpr) if self.realise else (candidate.jaxpr, None)
+            )
             inputs = trial.made_up_inputs(jaxpr, setting) if setting else self._inputs
             fn = jax.jit(functools.partial(compat.evaluate, jaxpr))
             candidate.call = functools.partial(fn.lower(*inputs).compile(), *inputs)

@@ -49,7 +49,10 @@ def key_for(program: Program, options: Options, setting: Setting) -> str:
         [(axis.axis, axis.range_of(size)) for axis, size in program.bucketed],
         (sorted(options.rules), options.min_branches, options.time_budget),
         (setting.mesh, setting.devices, jax.devices()[0].device_kind, _processor()),
-        (os.environ.get("XLA_FLAGS"), *map(importlib.metadata.version, ("jax", "jaxlib", "jaxfuse"))),
+        (
+            os.environ.get("XLA_FLAGS"),
+            *map(importlib.metadata.version, ("jax", "jaxlib", "jaxfuse")),
+        ),
     ]
     # Some parameters print an address.
     text = re.sub(r"0x[0-9a-f]+", "", "\n".join(map(str, parts)))
@@ -95,7 +98,9 @@ def _describe(jaxpr: Jaxpr, with_sizes: bool) -> Iterator[str]:
     numbers: dict[Var, int] = {}
     for eqn in jaxpr.eqns:
         values = (x for x in (*eqn.invars, *eqn.outvars) if isinstance(x, Var))
-        wiring = [(numbers.setdefault(x, len(numbers)), x.aval if with_sizes else "") for x in values]
+        wiring = [
+            (numbers.setdefault(x, len(numbers)), x.aval if with_sizes else "") for x in values
+        ]
         bodies = list(jaxprs_in_params(eqn.params))
         params = eqn.params.get("length") if bodies else eqn.params
         yield f"{eqn.primitive} {wiring} {params if with_sizes else [getattr(x.aval, 'dtype', None) for x in eqn.outvars]}"

@@ -29,7 +29,9 @@ def bodies_of(eqn: JaxprEqn) -> list[Body]:
         return [Body(b, range(1, count), ["whole"] * (count - 1)) for b in params["branches"]]
     if name == "scan":
         consts, carried = compat.scan_counts(eqn)
-        passing = ["whole"] * consts + ["carried"] * carried + ["sliced"] * (count - consts - carried)
+        passing = (
+            ["whole"] * consts + ["carried"] * carried + ["sliced"] * (count - consts - carried)
+        )
         return [Body(params["jaxpr"], range(count), passing)]
     if name == "while":
         middle = params["cond_nconsts"]

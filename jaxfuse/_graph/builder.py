@@ -57,7 +57,9 @@ class Builder:
     def cast(self, x: Atom, dtype: Any) -> Atom:
         if aval(x).dtype == dtype:
             return x
-        return self.emit(lax.convert_element_type_p, x, new_dtype=dtype, weak_type=False, sharding=None)
+        return self.emit(
+            lax.convert_element_type_p, x, new_dtype=dtype, weak_type=False, sharding=None
+        )
 
     def transpose(self, x: Atom, order: Sequence[int]) -> Atom:
         if inner := self.graph.producer(x, "transpose"):
@@ -85,7 +87,9 @@ class Builder:
             return x
         return self.emit(lax.reshape_p, x, new_sizes=new_shape, dimensions=None, sharding=placement)
 
-    def broadcast(self, x: Atom, new_shape: Sequence[Dim], axes: Sequence[int] | None = None) -> Atom:
+    def broadcast(
+        self, x: Atom, new_shape: Sequence[Dim], axes: Sequence[int] | None = None
+    ) -> Atom:
         """`axes` says where the axes of `x` go; by default they stay."""
         if shape(x) == tuple(new_shape):
             return x
@@ -229,7 +233,9 @@ class Builder:
     def _check_alike(self, parts: Sequence[Atom]) -> None:
         specs = {self.graph.spec(part) for part in parts}
         if None in specs:
-            raise Refusal("The operands' sharding is not visible, so a merge might add communication.")
+            raise Refusal(
+                "The operands' sharding is not visible, so a merge might add communication."
+            )
         kinds = {(aval(part).manual_axis_type, aval(part).memory_space) for part in parts}
         if len(specs) > 1 or len(kinds) > 1:
             raise Refusal("The operands are sharded differently.")

@@ -129,7 +129,9 @@ class Contraction:
         alike = precision is None or (type(precision) is tuple and precision[0] == precision[1])
         return self.is_dot and alike
 
-    def emit(self, build: Builder, lhs: Operand, rhs: Operand, dtype: Any = None, new_axis: int = 0) -> Atom:
+    def emit(
+        self, build: Builder, lhs: Operand, rhs: Operand, dtype: Any = None, new_axis: int = 0
+    ) -> Atom:
         """The same operation on other operands. The result may have one more axis, `new_axis`."""
         params = dict(self.eqn.params)
         if dtype is not None:
@@ -149,7 +151,9 @@ class Contraction:
             return asked.update(spec=type(asked.spec)(*[None] * rank))
         if rank not in (len(spec), len(spec) + 1):
             raise Refusal("Merging would reshape a result whose sharding was asked for.")
-        return named_sharding(self.result, inserted(spec, new_axis, ()) if rank > len(spec) else spec)
+        return named_sharding(
+            self.result, inserted(spec, new_axis, ()) if rank > len(spec) else spec
+        )
 
 
 def swapped_order(batch: int, first: int, second: int) -> tuple[int, ...]:

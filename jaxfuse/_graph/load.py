@@ -83,7 +83,9 @@ class Loader:
             return None
         same_tags = all(inner.ctx is eqn.ctx for inner in compat.opened(body).eqns)
         untagged = not eqn.ctx.xla_metadata
-        return body if (same_tags or untagged) and not any(map(compat.is_state, eqn.effects)) else None
+        return (
+            body if (same_tags or untagged) and not any(map(compat.is_state, eqn.effects)) else None
+        )
 
     def _kept_whole(self, eqns: Sequence[JaxprEqn]) -> set[JaxprEqn]:
         """Calls to a large function that is called again, with nothing to share between calls."""
@@ -100,7 +102,9 @@ class Loader:
         }
         uses = Counter(x for own in operands.values() for x in own)
         cut = {x for eqn in eqns if is_unpacking(eqn) for x in eqn.outvars}
-        return {eqn for eqn, own in operands.items() if all(uses[x] == 1 for x in own) and not own & cut}
+        return {
+            eqn for eqn, own in operands.items() if all(uses[x] == 1 for x in own) and not own & cut
+        }
 
 
 UNPACKING_SCOPE = "jaxfuse_unpack"
@@ -115,7 +119,9 @@ def is_unpacking(eqn: JaxprEqn) -> bool:
 def _undo_unpacking(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
     """A join or a transpose that the function itself makes may have been made by `pack`."""
     name, params = eqn.primitive.name, eqn.params
-    earlier = graph.producer(eqn.invars[0]) if name in ("transpose", "concatenate", "stack") else None
+    earlier = (
+        graph.producer(eqn.invars[0]) if name in ("transpose", "concatenate", "stack") else None
+    )
     if earlier is None or not is_unpacking(earlier):
         return []
     build = Builder(graph, earlier)

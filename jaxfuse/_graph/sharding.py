@@ -189,7 +189,9 @@ def inside_call(
 ) -> tuple[list[Fact], Mapping[str, int] | None]:
     """Adjust the facts and the mesh for a body whose equation places its operands itself."""
     if mesh is not None and eqn.primitive.name == "shard_map":
-        body_mesh = compat.opened(eqn.params["jaxpr"]).invars[0].aval.sharding.mesh if facts else None
+        body_mesh = (
+            compat.opened(eqn.params["jaxpr"]).invars[0].aval.sharding.mesh if facts else None
+        )
         if body_mesh is not None and not body_mesh.auto_axes:
             return [replace(fact, spec=None) for fact in facts], None
         specs = [((),) * aval(x).ndim if forced else None for x in eqn.invars]
@@ -198,5 +200,7 @@ def inside_call(
     for index, placed in enumerate(eqn.params.get("in_shardings", ())):
         if isinstance(placed, jax.NamedSharding):
             mesh = {**(mesh or {}), **placed.mesh.shape} if mesh is not None else None
-            facts[index] = replace(facts[index], spec=spec_of(placed.spec, aval(eqn.invars[index]).ndim))
+            facts[index] = replace(
+                facts[index], spec=spec_of(placed.spec, aval(eqn.invars[index]).ndim)
+            )
     return facts, mesh

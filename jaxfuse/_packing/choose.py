@@ -47,7 +47,9 @@ def choose_packs(found: Captured, leaves: Sequence[Leaf], first: int) -> tuple[l
     answers, notes = {}, []
     if options.policy == "measure":
         realise = functools.partial(_as_applied, found, leaves, first)
-        answers, note = tuning.answers_for(program, options, setting, True, lambda j: realise(packs_of(j)))
+        answers, note = tuning.answers_for(
+            program, options, setting, True, lambda j: realise(packs_of(j))
+        )
         notes.append(note)
     planner = Planner(options, answers=answers, explaining=True)
     jaxpr = rewrite(program.source, setting, planner, always_normalise=True)
@@ -91,7 +93,10 @@ def _joined(
         order = tuple(sorted(range(len(members[0][1])), key=members[0][1].__getitem__))
     if order is not None:
         kept = [a - (a > axis) for a in order if a != axis] if join.stacked else order
-        members, axis = [(leaf, tuple(own[a] for a in kept)) for leaf, own in members], order.index(axis)
+        members, axis = (
+            [(leaf, tuple(own[a] for a in kept)) for leaf, own in members],
+            order.index(axis),
+        )
     parts = tuple(Part(leaves[leaf], own) for leaf, own in members)
     name = f"{parts[0].leaf.path}+{len(parts) - 1}"
     pack = Pack(name, parts, "One operation reads them all.", axis, join.stacked, join.shards)
@@ -110,7 +115,9 @@ def _why_left(uses: set[Use]) -> str:
     return "No join or other order is expected to be faster."
 
 
-def _as_applied(found: Captured, leaves: Sequence[Leaf], first: int, packs: Sequence[Pack]) -> tuple[Jaxpr, Setting]:
+def _as_applied(
+    found: Captured, leaves: Sequence[Leaf], first: int, packs: Sequence[Pack]
+) -> tuple[Jaxpr, Setting]:
     """The program that `apply` would run with these packs, for timing."""
     source, setting = found.program.source, found.setting
     if all(pack.is_unchanged for pack in packs):
@@ -120,7 +127,10 @@ def _as_applied(found: Captured, leaves: Sequence[Leaf], first: int, packs: Sequ
     groups = [[place[part.leaf.path] for part in pack.parts] for pack in packs]
 
     def packed(*values: Any) -> list[Any]:
-        joined = [values[g[0]] if p.is_unchanged else p.join(jnp, [values[i] for i in g]) for p, g in zip(packs, groups)]
+        joined = [
+            values[g[0]] if p.is_unchanged else p.join(jnp, [values[i] for i in g])
+            for p, g in zip(packs, groups)
+        ]
         return [*joined, *(values[i] for i in others)]
 
     def applied(*values: Any) -> list[Any]:
@@ -132,7 +142,9 @@ def _as_applied(found: Captured, leaves: Sequence[Leaf], first: int, packs: Sequ
 
     packing = compat.trace_closed(packed, [var.aval for var in source.invars])
     jaxpr = compat.trace_closed(applied, [x.aval for x in packing.outvars])
-    specs = [pack.packed_spec(setting.facts[group[0]].spec, ()) for pack, group in zip(packs, groups)]
+    specs = [
+        pack.packed_spec(setting.facts[group[0]].spec, ()) for pack, group in zip(packs, groups)
+    ]
     facts = (*(Fact(spec=spec) for spec in specs), *(setting.facts[i] for i in others))
     setting = dataclasses.replace(setting, facts=facts)
     return rewrite(jaxpr, setting, Planner(found.options)), setting

@@ -71,13 +71,19 @@ class Pack:
         if len(self.parts) == 1:
             arrays = [packed]
         elif self.stacked:
-            arrays = xp.moveaxis(packed, self.axis, 0) if xp is np else xp.unstack(packed, axis=self.axis)
+            arrays = (
+                xp.moveaxis(packed, self.axis, 0)
+                if xp is np
+                else xp.unstack(packed, axis=self.axis)
+            )
         else:
             ends = accumulate(part.shape[self.axis] // self.shards for part in self.parts[:-1])
             pieces = xp.split(self._by_shard(packed), list(ends), self._inner_axis)
             arrays = [piece.reshape(part.shape) for piece, part in zip(pieces, self.parts)]
         return [
-            xp.transpose(array, tuple(np.argsort(part.order).tolist())) if part.is_transposed else array
+            xp.transpose(array, tuple(np.argsort(part.order).tolist()))
+            if part.is_transposed
+            else array
             for array, part in zip(arrays, self.parts)
         ]
 

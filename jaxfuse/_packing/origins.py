@@ -89,14 +89,22 @@ class _Walk:
                 origins[eqn.outvars[0]] = result
             else:
                 self._use([o for own in operands for o in own], eqn.primitive.name in CONTRACTIONS)
-        self._use([o for x in jaxpr.outvars if isinstance(x, Var) for o in origins.get(x, ())], False)
+        self._use(
+            [o for x in jaxpr.outvars if isinstance(x, Var) for o in origins.get(x, ())], False
+        )
 
     def _enter(self, eqn: JaxprEqn, operands: Sequence[tuple[Origin, ...]]) -> None:
         for body in bodies_of(eqn):
             inside = {}
-            for var, index, how in zip(compat.opened(body.jaxpr).invars, body.operands, body.passing):
+            for var, index, how in zip(
+                compat.opened(body.jaxpr).invars, body.operands, body.passing
+            ):
                 own = operands[index]
-                leading = all([f.axis for f in o.axes[0]] == [0] for o in own) if how == "sliced" else True
+                leading = (
+                    all([f.axis for f in o.axes[0]] == [0] for o in own)
+                    if how == "sliced"
+                    else True
+                )
                 if how == "carried" or not leading:
                     self._use(own, False)
                 else:
@@ -168,7 +176,8 @@ def _joined(parts: Sequence[Origin], axis: int, stacked: bool) -> Origin | None:
         return None
     # The join's own axes are those of its members, in the order in which the value has them.
     renumbered = [
-        tuple(tuple(Factor(part.order.index(a), n) for a, n in own) for own in part.axes) for part in parts
+        tuple(tuple(Factor(part.order.index(a), n) for a, n in own) for own in part.axes)
+        for part in parts
     ]
     axes = renumbered[0]
     if len({tuple(tuple(f.axis for f in own) for own in each) for each in renumbered}) > 1:

@@ -26,7 +26,9 @@ class Plan:
             of any size. It works under `jit`, `vmap`, `grad` and `export`.
     """
 
-    def __init__(self, fn: Callable[..., Any], tree: Tree, packs: Sequence[Pack], report: Report) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], tree: Tree, packs: Sequence[Pack], report: Report
+    ) -> None:
         self._fn, self._tree, self._packs = fn, tree, tuple(packs)
         self._report = dataclasses.replace(report, weights=tuple(map(_in_words, packs)))
         self.apply = self.wrap(fn)
@@ -57,11 +59,17 @@ class Plan:
     def unpack(self, packed: Mapping[str, Any]) -> Any:
         """Return the tree that `pack` was given, bit for bit. It also unpacks gradients."""
         if not isinstance(packed, Mapping):
-            raise TypeError(f"packed must be the dict that plan.pack returns, not a {type(packed).__name__}.")
-        expected = [dataclasses.replace(p.parts[0].leaf, path=p.name, shape=p.shape) for p in self._packs]
+            raise TypeError(
+                f"packed must be the dict that plan.pack returns, not a {type(packed).__name__}."
+            )
+        expected = [
+            dataclasses.replace(p.parts[0].leaf, path=p.name, shape=p.shape) for p in self._packs
+        ]
         check_leaves("The packed tree", packed, expected)
         cuts = ((pack.parts, move.cut(pack, packed[pack.name])) for pack in self._packs)
-        return self._tree.build({part.leaf.path: x for parts, own in cuts for part, x in zip(parts, own)})
+        return self._tree.build(
+            {part.leaf.path: x for parts, own in cuts for part, x in zip(parts, own)}
+        )
 
     def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Make another function of the same weights take them packed, as `apply` does."""

@@ -21,7 +21,9 @@ FORMAT = 1
 PathLike = str | os.PathLike[str]
 
 
-def write(path: PathLike, fn: Callable[..., Any], tree: Tree, packs: Sequence[Pack], report: Report) -> None:
+def write(
+    path: PathLike, fn: Callable[..., Any], tree: Tree, packs: Sequence[Pack], report: Report
+) -> None:
     content = {
         "jaxfuse_plan": FORMAT,
         "function": _name_of(fn),
@@ -44,7 +46,9 @@ def read(path: PathLike, fn: Callable[..., Any], params: Any) -> tuple[Tree, lis
         content = json.loads(Path(path).expanduser().read_bytes())
         version = int(content["jaxfuse_plan"])
     if version > FORMAT:
-        raise ValueError(f"{path} has format {version}, and this jaxfuse reads up to {FORMAT}. Upgrade jaxfuse.")
+        raise ValueError(
+            f"{path} has format {version}, and this jaxfuse reads up to {FORMAT}. Upgrade jaxfuse."
+        )
     with _blaming(path):
         before, after = content["dots"]
         name, packs = content["function"], [_pack_from(**entry) for entry in content["packs"]]

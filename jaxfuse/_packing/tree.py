@@ -24,18 +24,26 @@ class Tree:
         for path, value in self.others.items():
             given = named.pop(path, None)
             if type(given) is not type(value) or given != value:
-                raise ValueError(f"params has {given!r} at {path!r}, but the plan was made with {value!r}.")
+                raise ValueError(
+                    f"params has {given!r} at {path!r}, but the plan was made with {value!r}."
+                )
         check_leaves("params", named, self.leaves)
         return named
 
     def build(self, arrays: Mapping[str, Any]) -> Any:
-        return self.structure.unflatten([arrays[p] if p in arrays else self.others[p] for p in self.paths])
+        return self.structure.unflatten(
+            [arrays[p] if p in arrays else self.others[p] for p in self.paths]
+        )
 
 
 def describe(params: Any) -> Tree:
     named, structure = _named_leaves(params)
-    leaves = tuple(Leaf(path, tuple(x.shape), str(x.dtype)) for path, x in named.items() if is_array(x))
-    return Tree(structure, tuple(named), leaves, {p: x for p, x in named.items() if not is_array(x)})
+    leaves = tuple(
+        Leaf(path, tuple(x.shape), str(x.dtype)) for path, x in named.items() if is_array(x)
+    )
+    return Tree(
+        structure, tuple(named), leaves, {p: x for p, x in named.items() if not is_array(x)}
+    )
 
 
 def check_leaves(what: str, given: Mapping[str, Any], expected: Sequence[Leaf]) -> None:
@@ -48,9 +56,13 @@ def check_leaves(what: str, given: Mapping[str, Any], expected: Sequence[Leaf]) 
             raise ValueError(f"{what} has {array!r} at {leaf.path!r}, not an array. {advice}")
         if tuple(array.shape) != leaf.shape or not _same_type(array, leaf.dtype):
             found, wanted = f"{array.dtype}{list(array.shape)}", f"{leaf.dtype}{list(leaf.shape)}"
-            raise ValueError(f"{what} has {found} at {leaf.path!r}, where the plan has {wanted}. {advice}")
+            raise ValueError(
+                f"{what} has {found} at {leaf.path!r}, where the plan has {wanted}. {advice}"
+            )
         if not isinstance(array, jax.core.Tracer) and getattr(array, "is_deleted", bool)():
-            raise ValueError(f"{what} has a deleted array at {leaf.path!r}. Was it packed with release=True?")
+            raise ValueError(
+                f"{what} has a deleted array at {leaf.path!r}. Was it packed with release=True?"
+            )
     known = {leaf.path for leaf in expected}
     for path in given:
         if path not in known:
@@ -60,7 +72,9 @@ def check_leaves(what: str, given: Mapping[str, Any], expected: Sequence[Leaf]) 
 def _same_type(array: Any, dtype: str) -> bool:
     """JAX narrows a 64-bit NumPy array on its way in."""
     is_wide = dtype in ("float64", "int64", "uint64", "complex128")
-    return str(array.dtype) == dtype or (is_wide and array.dtype == jax.dtypes.canonicalize_dtype(np.dtype(dtype)))
+    return str(array.dtype) == dtype or (
+        is_wide and array.dtype == jax.dtypes.canonicalize_dtype(np.dtype(dtype))
+    )
 
 
 def _named_leaves(params: Any) -> tuple[dict[str, Any], Any]:

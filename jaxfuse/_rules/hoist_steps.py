@@ -25,7 +25,9 @@ def apply(loop: Loop, planner: Planner) -> None:
         fixed = [operand.value in invariant for operand in op.operands]
         role = "free" if any(fixed) else "batch"
         lhs, rhs = (
-            x.holding(*loop.before_loop([x.value])) if same else x.with_new_axis(all_steps(x.value), role)
+            x.holding(*loop.before_loop([x.value]))
+            if same
+            else x.with_new_axis(all_steps(x.value), role)
             for x, same in zip(op.operands, fixed)
         )
         axis = 0 if role == "batch" else len(lhs.batch) + fixed[0] * len(lhs.free)
@@ -48,11 +50,15 @@ def apply(loop: Loop, planner: Planner) -> None:
 
 def _counters(loop: Loop) -> dict[Carry, Atom]:
     """Scalar carries that follow from nothing but themselves, like the index of a `fori_loop`."""
-    pairs = [(c, after) for c, after in zip(loop.carries, loop.body.outputs) if not c.inner.aval.shape]
+    pairs = [
+        (c, after) for c, after in zip(loop.carries, loop.body.outputs) if not c.inner.aval.shape
+    ]
     counters = {}
     for carry, after in pairs:
         step = loop.body.producer(after, "add", "sub")
-        if step and all(x is carry.inner or x in loop.consts for x in step.invars if isinstance(x, Var)):
+        if step and all(
+            x is carry.inner or x in loop.consts for x in step.invars if isinstance(x, Var)
+        ):
             counters[carry] = after
     return counters
 

@@ -61,7 +61,9 @@ class _Sinker:
         if term.op is None or not term.op.is_dot:
             return None
         loop, op = self.loop, Contraction.of(term.op.eqn)
-        unsaved = [x.value for x in op.operands if x.value not in loop.xs and x.value not in self.saved]
+        unsaved = [
+            x.value for x in op.operands if x.value not in loop.xs and x.value not in self.saved
+        ]
 
         def propose(members: Sequence[JaxprEqn]) -> Proposal:
             operands = [x.with_new_axis(self.history(x.value), "summed") for x in op.operands]

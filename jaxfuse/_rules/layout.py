@@ -63,7 +63,10 @@ def _is_candidate(graph: Graph, planner: Planner, op: Contraction) -> bool:
 
 def _is_free_to_turn(graph: Graph, op: Contraction) -> bool:
     weight = op.operands[1]
-    return max(weight.free, default=0) < min(weight.summed, default=0) or graph.reuse_of([weight.value]) == math.inf
+    return (
+        max(weight.free, default=0) < min(weight.summed, default=0)
+        or graph.reuse_of([weight.value]) == math.inf
+    )
 
 
 def _pad_rows(build: Builder, x: Atom, count: int) -> Atom:

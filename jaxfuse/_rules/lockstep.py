@@ -28,7 +28,9 @@ def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list
     results = [shape(eqn.outvars[0]) for eqn in members]
     if first.params.get("sharding") is not None and first.primitive.name in ELEMENTWISE:
         raise Refusal("The branches reshard their results.")
-    has_branch_axis = len(set(results)) == 1 and any(build.graph.producer(x, "unstack") for x in first.invars)
+    has_branch_axis = len(set(results)) == 1 and any(
+        build.graph.producer(x, "unstack") for x in first.invars
+    )
     if first.primitive.name in ELEMENTWISE and cut.primitive is lax.split_p and not has_branch_axis:
         if len({with_item(result, axis) for result in results}) > 1:
             raise Refusal("The branches broadcast to different shapes.")
@@ -62,7 +64,9 @@ def _is_uniform(column: Sequence[Atom]) -> bool:
     return len(set(map(identity, column))) == 1
 
 
-def _joined(build: Builder, column: Sequence[Atom], result: Shape, widths: Shape, axis: int) -> Atom:
+def _joined(
+    build: Builder, column: Sequence[Atom], result: Shape, widths: Shape, axis: int
+) -> Atom:
     if _is_uniform(column) and shape(column[0])[axis : axis + 1] in ((), (1,)):
         return column[0]
     common = _smallest_common(column, result)
@@ -83,7 +87,9 @@ def _reduced(build: Builder, eqn: JaxprEqn, x: Atom, axes: tuple[int, ...]) -> A
     combine = PAIRWISE.get(eqn.primitive.name)
     size = shape(x)[-1]
     is_short = axes == (len(shape(x)) - 1,) and isinstance(size, int) and 0 < size <= SHORT_AXIS
-    if not (combine and is_short and aval(x).dtype.itemsize >= 4 and build.graph.shards(x, -1) == 1):
+    if not (
+        combine and is_short and aval(x).dtype.itemsize >= 4 and build.graph.shards(x, -1) == 1
+    ):
         return build.emit(eqn.primitive, x, **eqn.params | {"axes": axes})
     entries = [build.column(x, index) for index in range(size)]
     return functools.reduce(functools.partial(build.apply, combine), entries)

@@ -110,7 +110,9 @@ def _is_linear(eqn: JaxprEqn) -> bool:
     dtypes = [aval(x).dtype for x in (*eqn.invars, *eqn.outvars)]
     roomy = name == "convert_element_type" or dtypes[0] != jnp.float16
     plain = eqn.params.get("sharding") is None and eqn.params.get("out_dtype") is None
-    return roomy and plain and all(jnp.issubdtype(d, jnp.floating) and d.itemsize > 1 for d in dtypes)
+    return (
+        roomy and plain and all(jnp.issubdtype(d, jnp.floating) and d.itemsize > 1 for d in dtypes)
+    )
 
 
 def _scales(eqn: JaxprEqn) -> list[Atom]:

@@ -11,7 +11,9 @@ from jaxfuse._base.compat import Dim
 from jaxfuse._base.options import Options
 
 
-def by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
     """Arguments that `fn` gathers with `**` go by their own names."""
     try:
         bound = inspect.signature(fn).bind(*args, **kwargs)

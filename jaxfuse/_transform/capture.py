@@ -37,7 +37,9 @@ def options_of(fn: Any) -> Options:
     return getattr(fn, wrappers.OPTIONS_ATTRIBUTE, Options())
 
 
-def capture(original: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
+def capture(
+    original: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Captured:
     """The program's last inputs are the arrays among the arguments, in order."""
     options = options_of(original)
     fn, own = wrappers.unbound(wrappers.plain_source(original))

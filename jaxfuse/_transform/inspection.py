@@ -42,13 +42,19 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     if of_plan is not None and not args:
         return of_plan
     found = capture(fn, args, kwargs)
-    report = report_on(found.program, optimise(found.program, found.options, found.setting, explaining=True))
+    report = report_on(
+        found.program, optimise(found.program, found.options, found.setting, explaining=True)
+    )
     return dataclasses.replace(report, weights=of_plan.weights) if of_plan else report
 
 
 def report_on(program: Program, outcome: Outcome) -> Report:
     before = compat.count_eqns(program.source, is_contraction, as_written=True)
-    after = before if outcome.jaxpr is program.source else compat.count_eqns(outcome.jaxpr, is_contraction)
+    after = (
+        before
+        if outcome.jaxpr is program.source
+        else compat.count_eqns(outcome.jaxpr, is_contraction)
+    )
     return Report(before, after, tuple(outcome.groups), tuple(outcome.notes))
 
 
@@ -66,7 +72,9 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     found = capture(fn, args, kwargs)
     for path, operand in zip(found.program.paths, found.operands):
         if isinstance(operand, jax.ShapeDtypeStruct):
-            raise TypeError(f"compare runs the function, but {path} is only a shape. Pass arrays, or use explain.")
+            raise TypeError(
+                f"compare runs the function, but {path} is only a shape. Pass arrays, or use explain."
+            )
     program, operands = found.program, [_on_device(x) for x in found.operands]
 
     def as_written(*values: Any) -> Any:
@@ -84,7 +92,9 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     before, after = timing.race(calls, ROUNDS)
     low, middle, high = timing.speedup(before, after)
     memory = [getattr(version.memory_analysis(), "temp_size_in_bytes", 0) for version in versions]
-    return Comparison(middle, (low, high), error, statistics.median(before), statistics.median(after), *memory)
+    return Comparison(
+        middle, (low, high), error, statistics.median(before), statistics.median(after), *memory
+    )
 
 
 def _on_device(value: Any) -> Any:
@@ -102,4 +112,6 @@ def _difference(a: jax.Array, b: jax.Array) -> float:
     wide = np.complex128 if jnp.iscomplexobj(a) else np.float64
     x, y = np.asarray(a).astype(wide), np.asarray(b).astype(wide)
     differ = ~((x == y) | (np.isnan(x) & np.isnan(y)))
-    return float(np.nan_to_num(np.abs(x[differ] - y[differ]), nan=np.inf, posinf=np.inf).max(initial=0))
+    return float(
+        np.nan_to_num(np.abs(x[differ] - y[differ]), nan=np.inf, posinf=np.inf).max(initial=0)
+    )

@@ -72,6 +72,7 @@ def call(
 ) -> Any:
     """Trace `thunk`, and run it through the primitive. `paths` names values by their `id`."""
     source, operands, tree = compat.trace(thunk)
+    source, operands = compat.without_outer_jit(source, operands)
     if source.is_high or not compat.contains(source, is_contraction):
         return tree.unflatten(compat.evaluate(source, *operands))
     if any(isinstance(operand, jax.Ref) for operand in operands):
@@ -82,14 +83,18 @@ def call(
     trimmed, used = pe.dce_jaxpr(source, computed)
     operands = [operand for operand, is_used in zip(operands, used) if is_used]
     program = Program(trimmed, [(paths or {}).get(id(x)) for x in operands], bucketed)
-    results = iter(call_p.bind(*operands, **params_for(program, options, preview=paths is not None)))
+    results = iter(
+        call_p.bind(*operands, **params_for(program, options, preview=paths is not None))
+    )
     return tree.unflatten(
         next(results) if is_computed else given[x] if isinstance(x, core.Var) else x.val
         for x, is_computed in zip(source.outvars, computed)
     )
 
 
-def _call_with_refs(source: Jaxpr, operands: Sequence[Any], options: Options, *rest: Any) -> list[Any]:
+def _call_with_refs(
+    source: Jaxpr, operands: Sequence[Any], options: Options, *rest: Any
+) -> list[Any]:
     """JAX cannot see into our primitive for refs, so it gets their values and refs of its own."""
     refs = {i: operand for i, operand in enumerate(operands) if isinstance(operand, jax.Ref)}
     values = {i: ref[...] for i, ref in refs.items()}
@@ -124,13 +129,17 @@ def _run(*args: Any, **params: Any) -> Any:
     program = params["call_jaxpr"]
     if jax.config.jax_disable_jit:
         return compat.evaluate(program.source, *args)
-    return program.derived.setdefault("jit", jax.jit(functools.partial(call_p.bind, **params)))(*args)
+    return program.derived.setdefault("jit", jax.jit(functools.partial(call_p.bind, **params)))(
+        *args
+    )
 
 
 def _lower(context: Any, *args: Any, call_jaxpr: Program, options: Options, **_: Any) -> Any:
     jaxpr = call_jaxpr.source
     if not _suspended.get():
-        jaxpr = _optimised(call_jaxpr, options, setting.from_lowering(call_jaxpr, options, context, args))
+        jaxpr = _optimised(
+            call_jaxpr, options, setting.from_lowering(call_jaxpr, options, context, args)
+        )
     return mlir.lower_fun(functools.partial(compat.evaluate, jaxpr))(context, *args)
 
 

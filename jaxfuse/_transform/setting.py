@@ -21,7 +21,9 @@ def from_types(program: Program, options: Options) -> Setting:
 
 
 def from_arguments(program: Program, options: Options, values: Sequence[Any]) -> Setting:
-    shardings = [getattr(value, "sharding", None) if _is_placed(value) else None for value in values]
+    shardings = [
+        getattr(value, "sharding", None) if _is_placed(value) else None for value in values
+    ]
     named = [s for s in shardings if isinstance(s, jax.NamedSharding)]
     devices = max((s.mesh.size for s in named), default=1)
     sizes = next((dict(s.mesh.shape) for s in named if s.mesh.auto_axes and s.mesh.size > 1), None)
@@ -32,7 +34,9 @@ def from_arguments(program: Program, options: Options, values: Sequence[Any]) ->
     return _setting(program, options, sizes, specs, devices=devices)
 
 
-def from_lowering(program: Program, options: Options, context: Any, values: Sequence[Any]) -> Setting:
+def from_lowering(
+    program: Program, options: Options, context: Any, values: Sequence[Any]
+) -> Setting:
     devices, platforms = compat.lowering_targets(context)
     meshes = _meshes(program)
     all_in_types = meshes and not any(mesh.auto_axes for mesh in meshes)
@@ -51,11 +55,17 @@ def from_lowering(program: Program, options: Options, context: Any, values: Sequ
     # Which result of the whole program is which of ours is not known yet: go by shape.
     asked: dict[Any, str] = {shape: text for shape, text in results if '{"' in text}
     outputs = tuple(read(asked.get(var.aval.shape), var) for var in program.source.outvars)
-    return _setting(program, options, sizes, specs, output_specs=outputs, devices=devices, platforms=platforms)
+    return _setting(
+        program, options, sizes, specs, output_specs=outputs, devices=devices, platforms=platforms
+    )
 
 
 def _setting(
-    program: Program, options: Options, sizes: Mapping[str, int] | None, specs: Sequence[Spec | None], **rest: Any
+    program: Program,
+    options: Options,
+    sizes: Mapping[str, int] | None,
+    specs: Sequence[Spec | None],
+    **rest: Any,
 ) -> Setting:
     if sizes is None:
         return Setting(tuple(Fact(path) for path in program.paths), **rest)

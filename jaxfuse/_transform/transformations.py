@@ -23,7 +23,9 @@ def _jvp(primals: Any, tangents: Any, *, call_jaxpr: Program, options: Options, 
     zeros: list[Any] = []
 
     def differentiated() -> Any:
-        results, changes = ad.primitive_jvps[jit_p](primals, tangents, **compat.jit_params(call_jaxpr.source))
+        results, changes = ad.primitive_jvps[jit_p](
+            primals, tangents, **compat.jit_params(call_jaxpr.source)
+        )
         zeros.extend(change if type(change) is ad.Zero else None for change in changes)
         return results, [change for change in changes if type(change) is not ad.Zero]
 
@@ -31,7 +33,9 @@ def _jvp(primals: Any, tangents: Any, *, call_jaxpr: Program, options: Options, 
     return results, _filled(zeros, changes)
 
 
-def _batch(axis: Any, args: Any, axes: Any, *, call_jaxpr: Program, options: Options, **_: Any) -> Any:
+def _batch(
+    axis: Any, args: Any, axes: Any, *, call_jaxpr: Program, options: Options, **_: Any
+) -> Any:
     result_axes: list[Any] = []
 
     def batched() -> Any:
@@ -88,7 +92,11 @@ def _like_jit(rules: dict[Any, Callable[..., Any]], *args: Any) -> Any:
     def ours(result: Any) -> Any:
         if not isinstance(result, JaxprEqn) or result.primitive is not jit_p:
             return [ours(item) for item in result] if type(result) is list else result
-        if rules is pe.dce_rules and len(result.outvars) == len(eqn.outvars) and result.invars == eqn.invars:
+        if (
+            rules is pe.dce_rules
+            and len(result.outvars) == len(eqn.outvars)
+            and result.invars == eqn.invars
+        ):
             return eqn
         paths = dict(zip(map(id, eqn.invars), program.paths))
         source = compat.opened(result.params["jaxpr"])

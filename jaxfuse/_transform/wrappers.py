@@ -53,7 +53,7 @@ def _for_jit(jitted: Any, options: Options, replace: Callable[[Any], Any] = lamb
     fn, jit_options = compat.jit_options(jitted)
     fn = replace(fn)
     static = {name: jit_options[name] for name in ("static_argnums", "static_argnames")}
-    as_written = jax.jit(fn, inline=compat.INLINE, **static)
+    as_written = jax.jit(fn, **static)
 
     @functools.wraps(fn)
     def merging(*args: Any, **kwargs: Any) -> Any:
@@ -130,15 +130,23 @@ _array_types: set[type] = set()
 @functools.lru_cache(maxsize=1024)
 def _holds_nnx_state(tree: Any) -> bool:
     node = tree.node_data()
-    return node is not None and (statics.is_nnx_class(node[0]) or any(map(_holds_nnx_state, tree.children())))
+    return node is not None and (
+        statics.is_nnx_class(node[0]) or any(map(_holds_nnx_state, tree.children()))
+    )
 
 
 def _is_nnx_jit(fn: Any) -> bool:
-    return type(fn).__module__.startswith("flax.nnx") and compat.is_jitted(getattr(fn, "jitted_fn", None))
+    return type(fn).__module__.startswith("flax.nnx") and compat.is_jitted(
+        getattr(fn, "jitted_fn", None)
+    )
 
 
 def _is_equinox_jit(fn: Any) -> bool:
-    return type(fn).__module__.startswith("equinox") and hasattr(fn, "_static_fun") and hasattr(fn, "lower")
+    return (
+        type(fn).__module__.startswith("equinox")
+        and hasattr(fn, "_static_fun")
+        and hasattr(fn, "lower")
+    )
 
 
 def _is_any_jit(fn: Any) -> bool:
