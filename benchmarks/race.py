@@ -118,9 +118,7 @@ def main() -> None:
         "rounds": options.rounds,
         "workloads": {},
     }
-    print(
-        f"JAX {jax.__version__} on {device}. Each cell: speed-up over jax.jit, time to first result,"
-    )
+    print(f"JAX {jax.__version__} on {device}. Each cell: speed-up, time to first result,")
     print("temporary memory. '=' marks a program that is left exactly as written.")
     print(f"{'':21}" + "".join(f"{name:>21}" for name in ["jit", *names]))
     for workload in WORKLOADS:

@@ -43,7 +43,9 @@ def test_each_size_runs_the_plan_of_its_range_and_equal_plans_share_a_branch():
 def test_auto_merges_only_the_ranges_where_it_pays():
     weights = [jax.ShapeDtypeStruct((1024, 2), jnp.float32)] * 2
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * half, 1024"), jnp.float32)
-    fused = jaxfuse.combine_parallel(project, buckets={"x": {-2: [(1, 3), (512, None)]}})
+    fused = jaxfuse.combine_parallel(
+        project, rules="shared", buckets={"x": {-2: [(1, 3), (512, None)]}}
+    )
     report = jaxfuse.explain(fused, x, weights)
     assert [group.ranges for group in report.groups] == [
         (("x", -2, r),) for r in [(1, 3), (512, None)]

@@ -196,7 +196,7 @@ def test_every_rule_lowers_for_accelerators(platform, name):
         fn, policy="always", platform="tpu" if platform == "tpu" else "gpu"
     )
     after, before = (
-        jax.jit(f).trace(*args).lower(lowering_platforms=[platform]) for f in (fused, fn)
+        jax.jit(f).trace(*args).lower(lowering_platforms=(platform,)) for f in (fused, fn)
     )
     assert dots_in(count_lowered(after)) < dots_in(count_lowered(before))
     assert jax.export.export(jax.jit(fused), platforms=[platform])(*args).platforms == (platform,)

@@ -97,7 +97,7 @@ def test_a_symbolic_number_of_steps():
 def test_what_checkpoint_saves_stays_saved(outside):
     def loss(weights, h, xs):
         def step(h, x):
-            return jnp.tanh(jnp.tanh(x @ weights[0] + h @ weights[1]) @ weights[2]), None
+            return jnp.tanh(jnp.tanh(x @ weights[0] + h @ weights[1]) @ weights[2] / 16), None
 
         return lax.scan(jax.checkpoint(step), h, xs)[0].sum()
 

@@ -52,7 +52,7 @@ def test_a_sample_of_each_format_opens_whole(version):
 
 
 def test_another_process_serves_the_weights(saved, tmp_path):
-    path, packed = saved
+    _, packed = saved
     safetensors.flax.save_file(packed, tmp_path / "packed.safetensors")
     script = """
 import sys, jax, jaxfuse, safetensors.flax

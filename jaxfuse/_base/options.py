@@ -3,7 +3,7 @@
 import numbers
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxfuse._base.buckets import BucketedAxis, parse_buckets
@@ -12,7 +12,7 @@ from jaxfuse._base.report import Group
 POLICIES = ("auto", "always", "measure")
 RULES = ("shared", "sum", "stack", "epilogue", "hoist", "layout")
 PLATFORMS = ("cpu", "gpu", "tpu")
-Policy = str | Callable[[Group], bool]
+Policy = str | Callable[[Group], object]
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,16 @@ class Options:
     platform: str | None = None
     buckets: tuple[BucketedAxis, ...] = ()
     time_budget: float = 30.0
+    # Not the user's to set: it marks a forward pass that was split from its checkpointed loops.
+    checkpointed: bool = False
 
     def __hash__(self) -> int:
         # A callable policy need not be hashable.
         return hash((self.rules, self.min_branches, self.platform, self.buckets))
+
+    def same_as(self, other: "Options") -> bool:
+        """Whether the user gave the same options."""
+        return replace(self, checkpointed=other.checkpointed) == other
 
     @property
     def forced(self) -> bool:

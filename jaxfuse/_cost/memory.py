@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 from jax.extend.core import Var
-
 from jaxfuse._cost.proposal import Estimate
 from jaxfuse._cost.work import Meter
 from jaxfuse._graph.primitives import LIGHT

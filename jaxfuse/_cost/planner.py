@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import jax
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._base import display
 from jaxfuse._base.options import Options
 from jaxfuse._base.report import Group

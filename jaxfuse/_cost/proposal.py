@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base.compat import Atom, Dim
 from jaxfuse._cost.machines import Machine
 from jaxfuse._cost.work import Meter, Sizes

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._base import compat
 from jaxfuse._base.buckets import Range
 from jaxfuse._base.compat import Atom, Dim, aval

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-
 from jaxfuse._base import compat
 from jaxfuse._base.buckets import BucketedAxis, Range
 from jaxfuse._base.compat import Dim, Jaxpr

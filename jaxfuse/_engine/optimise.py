@@ -1,7 +1,6 @@
 """Choose the program to run: by buckets, by measurement, or by the policy alone."""
 
 import jax
-
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine import dispatch, tuning

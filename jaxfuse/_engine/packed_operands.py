@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval
 from jaxfuse._graph.bodies import Body, bodies_of, body_params

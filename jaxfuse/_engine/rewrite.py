@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Spec
 from jaxfuse._cost.planner import Planner
@@ -44,7 +43,8 @@ def rewrite(
     jaxpr: Jaxpr, setting: Setting, planner: Planner, always_normalise: bool = False
 ) -> Jaxpr:
     """A faster jaxpr with the same inputs and outputs, or `jaxpr` itself if nothing merges."""
-    rewriter = _Rewriter(planner, _recomputes(jaxpr))
+    recomputes = planner.options.checkpointed or checkpoints_a_loop(jaxpr, differentiated=True)
+    rewriter = _Rewriter(planner, recomputes)
     mesh = None if setting.mesh is None else dict(setting.mesh)
     graph = rewriter.loader.load(jaxpr, setting.facts, mesh)
     sharding.propagate(graph, setting.output_specs)
@@ -145,15 +145,13 @@ def is_contraction(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in CONTRACTIONS
 
 
-def _recomputes(jaxpr: Jaxpr) -> bool:
-    """Whether a loop in the program recomputes values in order to save memory."""
+def checkpoints_a_loop(jaxpr: Jaxpr, differentiated: bool) -> bool:
+    """Whether a loop recomputes values to save memory, or will once it is differentiated."""
 
-    def is_recomputation(eqn: JaxprEqn) -> bool:
-        return eqn.primitive.name == "remat2" and eqn.params["differentiated"]
+    def is_checkpoint(eqn: JaxprEqn) -> bool:
+        return eqn.primitive.name == "remat2" and eqn.params["differentiated"] >= differentiated
 
     def in_loop(eqn: JaxprEqn) -> bool:
-        return eqn.primitive.name == "scan" and compat.contains(
-            eqn.params["jaxpr"], is_recomputation
-        )
+        return eqn.primitive.name == "scan" and compat.contains(eqn.params["jaxpr"], is_checkpoint)
 
     return compat.contains(jaxpr, in_loop)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Spec
 from jaxfuse._base.options import Options

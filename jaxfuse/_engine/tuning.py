@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.core
 import tqdm
-
 from jaxfuse._base import compat, timing
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options

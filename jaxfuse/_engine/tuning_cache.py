@@ -14,7 +14,6 @@ from pathlib import Path
 import jax
 import platformdirs
 from jax.extend.core import Var, jaxprs_in_params
-
 from jaxfuse._base.compat import Jaxpr, aval
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
@@ -103,7 +102,8 @@ def _describe(jaxpr: Jaxpr, with_sizes: bool) -> Iterator[str]:
         ]
         bodies = list(jaxprs_in_params(eqn.params))
         params = eqn.params.get("length") if bodies else eqn.params
-        yield f"{eqn.primitive} {wiring} {params if with_sizes else [getattr(x.aval, 'dtype', None) for x in eqn.outvars]}"
+        dtypes = [getattr(x.aval, "dtype", None) for x in eqn.outvars]
+        yield f"{eqn.primitive} {wiring} {params if with_sizes else dtypes}"
         for body in bodies:
             yield from _describe(body, with_sizes)
 

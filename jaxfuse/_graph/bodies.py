@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
 

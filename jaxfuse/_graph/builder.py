@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, Shape, Spec, aval
 from jaxfuse._graph import sharding
@@ -149,7 +148,7 @@ class Builder:
         return self.emit_all(lax.unstack_p, [x], axis=axis)
 
     def undo(self, join: JaxprEqn) -> Atom | None:
-        """The result of a `concatenate` or a `stack` with no copy, if its parts were cut from one."""
+        """A `concatenate` or a `stack` with no copy, if its parts were cut from one array."""
         if join.primitive is lax.stack_p:
             return self.undo_stack(join.invars, join.params["axis"])
         parts: list[Atom] = []

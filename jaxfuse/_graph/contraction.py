@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base.compat import Atom, Dim, Shape, aval
 from jaxfuse._graph.builder import Builder, inserted, named_sharding, shape, with_item
 from jaxfuse._graph.graph import Graph, Refusal, explicit_spec

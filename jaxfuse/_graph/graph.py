@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, Spec, aval
 from jaxfuse._graph.primitives import CUTS, REPEATABLE, VIEWS

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr
 from jaxfuse._base.options import Options
@@ -75,7 +74,7 @@ class Loader:
             body = params["call_jaxpr"]
         elif name == "jit" and compat.is_plain_jit(eqn):
             body = params["jaxpr"]
-        elif name == OUR_CALL and params["options"] == self.options:
+        elif name == OUR_CALL and params["options"].same_as(self.options):
             body = params["call_jaxpr"].source
         elif name == "remat2" and not (params["differentiated"] and params["prevent_cse"]):
             body = params["jaxpr"]

@@ -6,7 +6,6 @@ from typing import Any
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, aval
 from jaxfuse._graph.bodies import Body

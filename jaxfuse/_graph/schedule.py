@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._graph.graph import Graph
 
 # Given the waiting equations, rewrites some and returns those.

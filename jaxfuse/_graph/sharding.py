@@ -9,8 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import jax
-from jax.extend.core import JaxprEqn, Var
-
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Shape, Spec, aval
 from jaxfuse._graph.graph import Fact, Graph, explicit_spec, spec_of
@@ -42,7 +41,7 @@ def propagate_forward(graph: Graph, eqn: JaxprEqn) -> None:
     specs = [graph.spec(atom) for atom in eqn.invars]
     asked = _asked_for(graph, eqn)
     whole = all(spec is not None and not any(spec) for spec in specs)
-    opaque = any(True for _ in jax.extend.core.jaxprs_in_params(eqn.params))
+    opaque = any(True for _ in jaxprs_in_params(eqn.params))
     known = None not in specs and _labels(graph, eqn) is not None
     for index, var in enumerate(eqn.outvars):
         if asked is not None:

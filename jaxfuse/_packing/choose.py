@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import disabled

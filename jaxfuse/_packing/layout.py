@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-
 from jaxfuse._graph.builder import inserted, with_item
 
 
@@ -88,7 +87,7 @@ class Pack:
         ]
 
     def packed_spec(self, spec: Sequence[Any] | None, whole: Any) -> Any:
-        """The sharding of the packed array, from that of the first leaf. `whole` marks a new axis."""
+        """The packed array's sharding, from the first leaf's. A new axis gets `whole`."""
         if spec is None:
             return None
         moved = tuple(spec[axis] for axis in self.parts[0].order)

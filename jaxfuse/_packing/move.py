@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-
 from jaxfuse._graph.load import UNPACKING_SCOPE
 from jaxfuse._packing.layout import Pack
 

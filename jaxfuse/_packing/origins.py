@@ -1,4 +1,4 @@
-"""Follow weights through a rewritten jaxpr, to see how it joins them and in what order it reads them."""
+"""Follow weights through a rewritten jaxpr, to see how it joins and reads them."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Shape
 from jaxfuse._graph.bodies import bodies_of

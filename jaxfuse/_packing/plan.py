@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-
+import jax.core
 from jaxfuse._base import display
 from jaxfuse._base.report import PackedWeight, Report
 from jaxfuse._packing import move, plan_file
@@ -120,7 +120,7 @@ def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -
 
 
 def load_plan(path: str | os.PathLike[str], fn: Callable[..., Any], params: Any = None) -> Plan:
-    """Read a file from `Plan.save`. The packing is the saved one, whatever this release would choose.
+    """Read a file from `Plan.save`. The packing is the saved one, never chosen anew.
 
     Args:
         path: The file.

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-
 from jaxfuse._base.report import Report
 from jaxfuse._packing.layout import Leaf, Pack, Part
 from jaxfuse._packing.tree import Tree, check_leaves, describe

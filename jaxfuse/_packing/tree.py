@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
-
 from jaxfuse._packing.layout import Leaf
 from jaxfuse._transform.statics import is_array
 

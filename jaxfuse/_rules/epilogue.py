@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base.compat import aval
 from jaxfuse._cost.planner import Planner, Propose
 from jaxfuse._cost.proposal import Proposal

@@ -4,11 +4,10 @@ import functools
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base.compat import Atom
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
-from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.loop import Carry, Loop
@@ -50,9 +49,7 @@ def apply(loop: Loop, planner: Planner) -> None:
 
 def _counters(loop: Loop) -> dict[Carry, Atom]:
     """Scalar carries that follow from nothing but themselves, like the index of a `fori_loop`."""
-    pairs = [
-        (c, after) for c, after in zip(loop.carries, loop.body.outputs) if not c.inner.aval.shape
-    ]
+    pairs = [(c, after) for c, after in zip(loop.carries, loop.body.outputs) if not shape(c.inner)]
     counters = {}
     for carry, after in pairs:
         step = loop.body.producer(after, "add", "sub")

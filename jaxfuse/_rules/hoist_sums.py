@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base.compat import Atom
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal

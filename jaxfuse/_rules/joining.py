@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Sequence
 
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._cost.planner import Planner
 from jaxfuse._graph.builder import Builder, shape

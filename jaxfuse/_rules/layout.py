@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
-
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from jax import lax
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._base.compat import Atom, Shape, aval
 from jaxfuse._graph.builder import Builder, inserted, shape, with_item
 from jaxfuse._graph.graph import Refusal, explicit_spec, identity
@@ -34,7 +33,7 @@ def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list
     if first.primitive.name in ELEMENTWISE and cut.primitive is lax.split_p and not has_branch_axis:
         if len({with_item(result, axis) for result in results}) > 1:
             raise Refusal("The branches broadcast to different shapes.")
-        widths = [result[axis] for result in results]
+        widths = tuple(result[axis] for result in results)
         operands = [_joined(build, column, results[0], widths, axis) for column in columns]
         whole = with_item(results[0], axis, sum(widths))
         return build.split(_elementwise(build, first, operands, whole), widths, axis)

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._base.compat import Atom
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal

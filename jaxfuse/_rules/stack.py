@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
-
 from jaxfuse._base.compat import aval
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
@@ -88,7 +87,7 @@ def _key(graph: Graph, term: Term, op: Contraction) -> Hashable:
 
 
 def _join(build: Builder, pairs: Sequence[Sequence[Operand]]) -> list[Operand]:
-    columns: list[Sequence[Operand]] = list(zip(*pairs))
+    columns: Sequence[Sequence[Operand]] = list(zip(*pairs))
     indices = [joining.joinable_index(build.graph, column, "summed") for column in columns]
     if None in indices:
         columns, indices = [joining.flattened(build, column, "summed") for column in columns], [0]

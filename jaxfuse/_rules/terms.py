@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
@@ -115,7 +114,7 @@ def _is_linear(eqn: JaxprEqn) -> bool:
     )
 
 
-def _scales(eqn: JaxprEqn) -> list[Atom]:
+def _scales(eqn: JaxprEqn) -> Sequence[Atom]:
     """The scalar that an array is multiplied or divided by, if that is what `eqn` does."""
     if eqn.primitive.name not in ("mul", "div") or not shape(eqn.outvars[0]):
         return []

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-
 from jaxfuse._base.buckets import BucketedAxis
 from jaxfuse._base.compat import Dim
 from jaxfuse._base.options import Options

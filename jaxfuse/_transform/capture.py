@@ -8,7 +8,6 @@ from typing import Any
 import jax
 from jax.extend.core import Var
 from jax.interpreters import partial_eval as pe
-
 from jaxfuse._base import compat
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-
 from jaxfuse._base import compat, timing
 from jaxfuse._base.report import Comparison, Report
 from jaxfuse._engine.optimise import optimise
@@ -31,7 +30,8 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     plan from `prepack` stores each weight.
 
     >>> import jax
-    >>> x, w = jax.ShapeDtypeStruct((1024, 512), "float32"), jax.ShapeDtypeStruct((512, 2), "float32")
+    >>> x = jax.ShapeDtypeStruct((1024, 512), "float32")
+    >>> w = jax.ShapeDtypeStruct((512, 2), "float32")
     >>> report = explain(lambda x, heads: [x @ head for head in heads], x, [w] * 40)
     >>> report.dots_before, report.dots_after
     (40, 1)
@@ -73,7 +73,7 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     for path, operand in zip(found.program.paths, found.operands):
         if isinstance(operand, jax.ShapeDtypeStruct):
             raise TypeError(
-                f"compare runs the function, but {path} is only a shape. Pass arrays, or use explain."
+                f"compare needs arrays, but {path} is only a shape. Pass one, or use explain."
             )
     program, operands = found.program, [_on_device(x) for x in found.operands]
 

@@ -15,7 +15,6 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
-
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-
+import jax.core
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Spec
 from jaxfuse._base.options import Options
@@ -28,7 +28,7 @@ def from_arguments(program: Program, options: Options, values: Sequence[Any]) ->
     devices = max((s.mesh.size for s in named), default=1)
     sizes = next((dict(s.mesh.shape) for s in named if s.mesh.auto_axes and s.mesh.size > 1), None)
     specs = [
-        spec_of(s.spec, var.aval.ndim) if s in named else explicit_spec(var)
+        spec_of(s.spec, var.aval.ndim) if isinstance(s, jax.NamedSharding) else explicit_spec(var)
         for s, var in zip(shardings, program.source.invars)
     ]
     return _setting(program, options, sizes, specs, devices=devices)

@@ -3,6 +3,7 @@
 Where `jit` has a rule that we can call, we do, so that the two behave alike.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +13,10 @@ from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import jit_p
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
-
 from jaxfuse._base import compat
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
+from jaxfuse._engine.rewrite import checkpoints_a_loop
 from jaxfuse._transform.primitive import call, call_p, params_for
 
 
@@ -52,6 +53,8 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
     unknown = [tracer for tracer in tracers if not tracer.is_known()]
     if not unknown:
         return trace.default_process_primitive(call_p, tracers, params)
+    if checkpoints_a_loop(program.source, differentiated=False):
+        options = dataclasses.replace(options, checkpointed=True)
     remainder: list[Program] = []
 
     def known_part() -> Any:

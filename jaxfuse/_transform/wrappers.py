@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-
 from jaxfuse._base import compat
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._transform import arguments, primitive, statics, transformations
@@ -29,7 +28,7 @@ def combined(fn: Function, options: Options) -> Function:
         twin = _for_nnx_jit(fn, options)
     elif _is_equinox_jit(fn):
         twin = _for_equinox_jit(fn, options)
-    elif type(fn) is functools.partial and _is_any_jit(fn.func):
+    elif isinstance(fn, functools.partial) and _is_any_jit(fn.func):
         twin = functools.partial(combined(fn.func, options), *fn.args, **fn.keywords)
     elif inspect.ismethod(fn) and _is_any_jit(fn.__func__):
         return types.MethodType(combined(fn.__func__, options), fn.__self__)

@@ -1,0 +1,188 @@
+"""Reading, building and running jaxprs."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+from jax import lax
+from jax.extend import core, linear_util
+from jax.extend.core import JaxprEqn, Literal, Var
+from jax.interpreters import partial_eval as pe
+
+Atom = Var | Literal
+# JAX 0.10 has `Jaxpr` and `ClosedJaxpr`; later versions have one class for both.
+Jaxpr = Any
+# An int, or a symbolic expression under `jax.export`.
+Dim = Any
+Shape = tuple[Dim, ...]
+# The mesh axes that each axis of an array is split over.
+Spec = tuple[tuple[str, ...], ...]
+
+
+def aval(atom: Atom) -> Any:
+    """The abstract value, whose class JAX's annotations leave open."""
+    return atom.aval
+
+
+def opened(jaxpr: Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def closed(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())  # pyright: ignore
+
+
+def rebuilt(
+    like: Jaxpr,
+    inputs: Sequence[Var],
+    outputs: Sequence[Atom],
+    eqns: Sequence[JaxprEqn],
+    effects: Any,
+) -> Jaxpr:
+    """A jaxpr without constants, of the same class as `like`."""
+    old = opened(like)
+    names = old.debug_info._replace(arg_names=None, result_paths=None)
+    new = core.Jaxpr([], list(inputs), list(outputs), list(eqns), effects, names)
+    return new if old is like else closed(new)
+
+
+def constants_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
+    names = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars], debug_info=names)
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> tuple[Jaxpr, list[Any], Any]:
+    """The open jaxpr of `fn`, the constants that are its first inputs, and the result's tree."""
+    trees = []
+
+    def flat(*args: Any) -> list[Any]:
+        leaves, tree = jax.tree.flatten(fn(*args))
+        trees.append(tree)
+        return leaves
+
+    traced = jax.make_jaxpr(flat)(*args)
+    return constants_as_inputs(traced.jaxpr), list(traced.consts), trees[0]
+
+
+def trace_closed(fn: Callable[..., Any], types: Sequence[Any]) -> Jaxpr:
+    """The open jaxpr of a flat function, with its constants held inside it as literals."""
+    jaxpr, consts, _ = trace(fn, *types)
+    held = [
+        core.new_jaxpr_eqn(
+            [Literal(value, var.aval)], [var], core.primitives.stop_gradient_p, {}, set()
+        )
+        for var, value in zip(jaxpr.invars, consts)
+    ]
+    inputs = jaxpr.invars[len(consts) :]
+    return rebuilt(jaxpr, inputs, jaxpr.outvars, [*held, *jaxpr.eqns], jaxpr.effects)
+
+
+def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, (), *args)
+
+
+def partially_evaluate(
+    jaxpr: Jaxpr, known: Sequence[Any | None]
+) -> tuple[list[Any | None], list[Any], Jaxpr]:
+    """Run what the `known` inputs allow. Gives outputs so far, residuals, and a jaxpr to finish."""
+    values = [
+        pe.PartialVal.unknown(var.aval) if value is None else pe.PartialVal.known(value)
+        for var, value in zip(jaxpr.invars, known, strict=True)
+    ]
+    fn = linear_util.wrap_init(functools.partial(evaluate, jaxpr), debug_info=jaxpr.debug_info)
+    rest, outputs, residuals = pe.trace_to_jaxpr_nounits(fn, values)
+    return [out.get_known() for out in outputs], list(residuals), constants_as_inputs(rest)
+
+
+def count_eqns(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool], as_written: bool = False) -> int:
+    """How many equations match, at any depth. A body counts once for each place that calls it."""
+
+    def bodies(eqn: JaxprEqn) -> Iterable[Jaxpr]:
+        source = getattr(eqn.params.get("call_jaxpr"), "source", None) if as_written else None
+        return core.jaxprs_in_params(eqn.params) if source is None else [source]
+
+    @functools.cache
+    def count(jaxpr: Jaxpr) -> int:
+        inner = (count(body) for eqn in jaxpr.eqns for body in bodies(eqn))
+        return sum(map(matches, jaxpr.eqns)) + sum(inner)
+
+    return count(opened(jaxpr))
+
+
+def contains(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool]) -> bool:
+    return count_eqns(jaxpr, matches) > 0
+
+
+@functools.cache
+def default_params(fn: Callable[..., Any], arity: int) -> dict[str, Any]:
+    """The parameters that this version of JAX gives the one equation that `fn` makes."""
+    args = [jax.ShapeDtypeStruct((2,), np.float32)] * arity
+    (eqn,) = jax.make_jaxpr(fn)(*args).eqns
+    return eqn.params
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+@functools.lru_cache(maxsize=256)
+def scan_arity(consts: int, carried: int, xs: int, ys: int) -> dict[str, Any]:
+    """The parameters that describe a scan with these numbers of operands and results."""
+
+    def loop(consts: list[Any], carry: list[Any], xs: list[Any]) -> Any:
+        def step(carry: list[Any], xs: list[Any]) -> Any:
+            # Every value is used and none is passed through, so that JAX prunes nothing.
+            total = functools.reduce(lax.add, [*consts, *carry, *xs], np.float32(0))
+            return [lax.neg(total) for _ in carry], [lax.neg(total) for _ in range(ys)]
+
+        return lax.scan(step, carry, xs, length=2)
+
+    scalar, vector = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(), (2,)])
+    eqn = jax.make_jaxpr(loop)([scalar] * consts, [scalar] * carried, [vector] * xs).eqns[-1]
+    return {
+        k: v for k, v in eqn.params.items() if k not in ("jaxpr", "length", "reverse", "unroll")
+    }
+
+
+def observable(effects: Iterable[Any]) -> bool:
+    """Whether any effect is more than the use of a named axis."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in effects)
+
+
+def is_state(effect: Any) -> bool:
+    """Whether an effect makes, reads or writes a ref."""
+    return hasattr(effect, "input") or type(effect).__name__ == "InternalMutableArrayEffect"
+
+
+def written_refs(jaxpr: Jaxpr) -> set[Var]:
+    touched = [effect for effect in jaxpr.effects if hasattr(effect, "input")]
+    return {effect.input for effect in touched if type(effect).__name__ != "ReadEffect"}
+
+
+def trace_kind(trace: Any) -> str:
+    """Whether a trace only runs or records ("plain"), uses our "rules", or is a "stranger"."""
+    name = type(trace).__name__
+    if name in ("EvalTrace", "DynamicJaxprTrace"):
+        return "plain"
+    with_rules = ("JVPTrace", "LinearizeTrace", "JaxprTrace", "BatchTrace")
+    return "rules" if name in with_rules else "stranger"
+
+
+def is_sharding_error(error: Exception) -> bool:
+    return type(error).__name__ == "ShardingTypeError"
+
+
+def symbols(dim: Dim) -> set[str]:
+    return dim._get_vars() if jax.export.is_symbolic_dim(dim) else set()
+
+
+def evaluate_dim(dim: Dim, values: Mapping[str, int]) -> int:
+    with jax.core.eval_context():
+        return int(dim._evaluate(values))

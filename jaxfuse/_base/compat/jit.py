@@ -1,0 +1,75 @@
+"""`jax.jit`: its options, and its equation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.layout import Format
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base.compat.jaxprs import Jaxpr, closed, constants_as_inputs, default_params, opened
+
+# Inline a `jit` while tracing. Since JAX 0.11, True means while lowering, which hides shardings.
+INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+
+
+def is_jitted(fn: Any) -> bool:
+    return type(fn).__name__ == "PjitFunction" and hasattr(fn, "_jit_info")
+
+
+def jit_options(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function and the keyword arguments that `jax.jit` was given."""
+    info = jitted._jit_info
+
+    def placement(side: str) -> Any:
+        shardings, layouts = (getattr(info, f"{side}_{k}_leaves") for k in ("shardings", "layouts"))
+        leaves = [
+            s if layout is None else Format(layout, s) for s, layout in zip(shardings, layouts)
+        ]
+        return getattr(info, f"{side}_shardings_treedef").unflatten(leaves)
+
+    names = "static_argnums static_argnames donate_argnums donate_argnames keep_unused inline"
+    options = {name: getattr(info, name) for name in names.split()}
+    options |= {name: value for name in ("device", "backend") if (value := getattr(info, name))}
+    options["compiler_options"] = dict(info.compiler_options_kvs) or None
+    return jitted._fun, options | {f"{side}_shardings": placement(side) for side in ("in", "out")}
+
+
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether a `jit` equation means no more than its body does."""
+    params = eqn.params
+    placed = [*params["in_shardings"], *params["out_shardings"]]
+    return (
+        all(type(sharding).__name__ == "UnspecifiedValue" for sharding in placed)
+        and all(layout is None for layout in (*params["in_layouts"], *params["out_layouts"]))
+        and not params["compiler_options_kvs"]
+        and "XLA" not in str(params["inline"])
+    )
+
+
+def jit_params(jaxpr: Jaxpr) -> dict[str, Any]:
+    """Parameters with which JAX's own rules for `jit` accept `jaxpr`."""
+    params = dict(default_params(_jitted_negation, 1), jaxpr=closed(jaxpr))
+    for name in "in_shardings", "in_layouts", "donated_invars":
+        params[name] *= len(jaxpr.invars)
+    for name in "out_shardings", "out_layouts":
+        params[name] *= len(jaxpr.outvars)
+    return params
+
+
+def _jitted_negation(x: Any) -> Any:
+    return jax.jit(lax.neg)(x)
+
+
+def without_outer_jit(jaxpr: Jaxpr, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+    """Open a jaxpr that is one `jit` call. JAX's own inlining would drop the source lines."""
+    if [eqn.primitive.name for eqn in jaxpr.eqns] != ["jit"] or not is_plain_jit(jaxpr.eqns[0]):
+        return jaxpr, list(operands)
+    (call,), values = jaxpr.eqns, dict(zip(jaxpr.invars, operands))
+    body = constants_as_inputs(opened(call.params["jaxpr"]))
+    results = dict(zip(call.outvars, body.outvars))
+    outputs = [results.get(x, x) if isinstance(x, Var) else x for x in jaxpr.outvars]
+    passed_by = list({x: None for x in outputs if isinstance(x, Var) and x in values})
+    given = [values[x] if isinstance(x, Var) else x.val for x in (*call.invars, *passed_by)]
+    whole = body.replace(invars=[*body.invars, *passed_by], outvars=outputs)
+    return whole, [*call.params["jaxpr"].consts, *given]

@@ -1,0 +1,61 @@
+"""What a lowering rule can see of the whole program."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.interpreters import mlir
+from jaxfuse._base.compat.jaxprs import Shape, Spec
+
+
+def lowering_device_count(context: Any) -> int:
+    """How many devices the compiler will partition this code over. Manual axes do not count."""
+    axes = context.module_context.axis_context
+    if isinstance(axes, mlir.ShardingContext):
+        return axes.num_devices
+    sizes = axes.mesh.shape if isinstance(axes, mlir.SPMDAxisContext) else {}
+    return int(np.prod([size for name, size in sizes.items() if name not in axes.manual_axes]))
+
+
+def lowering_targets(context: Any) -> tuple[int, tuple[str, ...]]:
+    """How many devices the whole program spans, and the platforms that it is lowered for."""
+    axes = context.module_context.axis_context
+    count = axes.num_devices if isinstance(axes, mlir.ShardingContext) else axes.mesh.size
+    names = context.module_context.platforms
+    return count, tuple("gpu" if name in ("cuda", "rocm") else name for name in names)
+
+
+def lowered_shardings(values: Sequence[Any]) -> tuple[list[str | None], list[tuple[Shape, str]]]:
+    """Sharding annotations of the module's `main`, as text.
+
+    One for each value ("" if it has none, None if it is no argument of `main`), and the shape and
+    annotation of each of `main`'s results. Only here can an inner function see an outer `jit`'s.
+    """
+    ir: Any = mlir.ir
+    main: Any = None
+
+    def annotation(attributes: str, index: int) -> str:
+        return str(main.attributes[attributes][index]) if attributes in main.attributes else ""
+
+    inputs: list[str | None] = []
+    for value in values:
+        parent = value.owner.owner if isinstance(value, ir.BlockArgument) else None
+        if parent is not None and str(getattr(parent, "name", "")) == '"main"':
+            main = parent
+            inputs.append(annotation("arg_attrs", value.arg_number))
+        else:
+            inputs.append(None)
+    results = main.type.results if main is not None else []
+    shapes = [tuple(getattr(result, "shape", ())) for result in results]
+    return inputs, [(shape, annotation("res_attrs", i)) for i, shape in enumerate(shapes)]
+
+
+def parse_sharding(text: str) -> tuple[dict[str, int], Spec] | None:
+    """The mesh and the spec in a Shardy annotation, such as `<mesh<["d"=4]>, [{"d"}, {}]>`."""
+    found = re.search(r"#sdy\.sharding<mesh<\[(.*?)\].*?>, \[(.*?)\]", text)
+    if found is None:
+        return None
+    mesh = {name: int(size) for name, size in re.findall(r'"([^"]*)"=(\d+)', found[1])}
+    axes = re.findall(r"\{(.*?)\}", found[2])
+    return mesh, tuple(tuple(re.findall(r'"([^"]*)"', axis)) for axis in axes)
