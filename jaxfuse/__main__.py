@@ -1,28 +1,17 @@
 """`python -m jaxfuse`: merge a small model's training step, and time it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import jaxfuse
 import numpy as np
-from jax import lax
 
-WIDTH, STEPS, BATCH = 256, 64, 2
+TASKS, WIDTH, BATCH = 32, 512, 1024
 
 
-def loss(params: dict[str, Any], xs: jax.Array) -> jax.Array:
-    """An LSTM as a textbook has it, with eight dots in each step."""
-
-    def step(state: Any, x: jax.Array) -> Any:
-        c, h = state
-        i, f, g, o = (x @ params[gate]["x"] + h @ params[gate]["h"] for gate in "ifgo")
-        c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-        h = jax.nn.sigmoid(o) * jnp.tanh(c)
-        return (c, h), h
-
-    zeros = jnp.zeros_like(xs[0])
-    return jnp.mean(lax.scan(step, (zeros, zeros), xs)[1] ** 2)
+def loss(heads: list[dict[str, jax.Array]], features: jax.Array, labels: jax.Array) -> jax.Array:
+    """One yes-or-no question for each task, written the readable way."""
+    answers = jnp.stack([jax.nn.log_softmax(features @ head["w"] + head["b"]) for head in heads])
+    return -jnp.mean(answers * labels)
 
 
 def main() -> None:
@@ -31,12 +20,12 @@ def main() -> None:
     def normal(*shape: int) -> jax.Array:
         return jnp.asarray(rng.normal(size=shape), jnp.float32)
 
-    params = {g: {side: normal(WIDTH, WIDTH) / WIDTH**0.5 for side in "xh"} for g in "ifgo"}
-    xs = normal(STEPS, BATCH, WIDTH)
+    heads = [{"w": normal(WIDTH, 2) / WIDTH**0.5, "b": normal(2)} for _ in range(TASKS)]
+    args = heads, normal(BATCH, WIDTH), jax.nn.one_hot(rng.integers(2, size=(TASKS, BATCH)), 2)
     train_step = jaxfuse.combine_parallel(jax.value_and_grad(loss))
-    print(f"One training step of an LSTM: width {WIDTH}, {STEPS} steps, batch {BATCH}.\n")
-    print(jaxfuse.explain(train_step, params, xs), end="\n\n", flush=True)
-    print(jaxfuse.compare(train_step, params, xs))
+    print(f"One training step of {TASKS} classifier heads on {BATCH} rows of features.\n")
+    print(jaxfuse.explain(train_step, *args), end="\n\n", flush=True)
+    print(jaxfuse.compare(train_step, *args))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from pathlib import Path
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
@@ -10,9 +11,11 @@ from jaxfuse._base.report import Member
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = Path(__file__).parents[1]
+_OURS = tuple(f"{folder}{os.sep}" for folder in _PACKAGE.glob("_[a-z]*"))
 _LIBRARIES = ("jax", "flax", "equinox", "haiku", "optax", "contextlib", "functools")
-source_info_util.register_exclusion(_OURS)
+for _folder in _OURS:
+    source_info_util.register_exclusion(_folder)
 
 
 def member(graph: Graph, eqn: JaxprEqn) -> Member:
@@ -32,5 +35,5 @@ def _source(eqn: JaxprEqn) -> str:
 
 @functools.cache
 def _library_paths(names: tuple[str, ...]) -> tuple[str, ...]:
-    files = (sys.modules[name].__file__ or _OURS for name in names)
-    return _OURS, *(file.removesuffix("__init__.py") for file in files)
+    files = (sys.modules[name].__file__ for name in names)
+    return *_OURS, *(file.removesuffix("__init__.py") for file in files if file)

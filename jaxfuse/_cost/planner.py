@@ -119,7 +119,9 @@ class Planner:
         offer, merged, reason = next(v for v in verdicts[::-1] if v[1] or v[0] is offers[0])
         if merged and offer is not offers[0]:
             reason += f" The {len(choices[0]) - len(offer.members)} largest stay apart."
-        if self.explaining:
+        # Stacking is the last resort for a group, and turning it down again is no news.
+        is_old = any((other, frozenset(choices[0])) in self._asked for other in ("shared", "sum"))
+        if self.explaining and (merged or rule != "stack" or not is_old):
             self.groups.append(self._group(graph, rule, offer, merged, reason))
         if merged and self._budget and not offer.proposal.riskless:
             self._budget.spend(offer.estimate)
