@@ -123,7 +123,7 @@ def work_of(jaxpr: Any) -> Counter[str]:
     graph = Loader(Options()).load(jaxpr, [Fact()] * len(jaxpr.invars), None)
     total: Counter[str] = Counter()
     for eqn in graph.eqns:
-        total.update(Meter(graph, ANY_SIZES[0]).work(eqn))
+        total.update(Meter(graph, ANY_SIZES[0], machine_for("cpu")).work(eqn))
     return total
 
 

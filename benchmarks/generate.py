@@ -54,9 +54,7 @@ def main() -> None:
     times = timing.race([*calls, variants.reading(params).call], 25)
     for name, seconds in zip([*versions, "reading the weights once"], times):
         step, speedup = statistics.median(seconds), timing.speedup(times[0], seconds)[1]
-        print(
-            f"{name:25}{options.batch / step:6.1f} tokens/s {1e3 * step:6.1f} ms a step {speedup:5.2f}x"
-        )
+        print(f"{name:25}{options.batch / step:6.1f} tokens/s {1e3 * step:6.1f} ms {speedup:5.2f}x")
 
 
 if __name__ == "__main__":

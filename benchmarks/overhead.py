@@ -94,9 +94,7 @@ def warm_cache() -> None:
 
         cold = first_call("measure")
         warm, auto = map(min, zip(*((first_call("measure"), first_call("auto")) for _ in range(3))))
-    print(
-        f'The first call of lora_train: "measure" {cold:.1f} s cold, and {warm / auto:.2f}x "auto" warm.'
-    )
+    print(f'First call of lora_train: "measure" {cold:.1f} s cold, {warm / auto:.2f}x "auto" warm.')
 
 
 if __name__ == "__main__":

@@ -89,9 +89,8 @@ def means(rows: dict[str, Row]) -> str:
         return f"{statistics.geometric_mean(value(name, rows[name]) for name in CORE):.2f}x"
 
     parts = [f"**jaxfuse {mean(default)}**"]
-    parts.append(
-        f"the better of `jax.jit` and hand fusion {mean(lambda _, row: max(1, speedup(row, 'by_hand') or 1))}"
-    )
+    by_hand = mean(lambda _, row: max(1, speedup(row, "by_hand") or 1))
+    parts.append(f"the better of `jax.jit` and hand fusion {by_hand}")
     if all("enzyme" in rows[name] for name in CORE):
         parts.append(f"Enzyme-JAX {mean(lambda _, row: speedup(row, 'enzyme'))}")
     return f"\n\nGeometric means over the first {len(CORE)} workloads: {'; '.join(parts)}."

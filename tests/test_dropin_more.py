@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import jaxfuse
 import models
+import numpy as np
 import pytest
 from counting import count_dots, count_lowered, dots_in
-from dropin import assert_same, fuse, gated, gated_args, qkv, qkv_args, total
+from dropin import assert_same, check, fuse, gated, gated_args, qkv, qkv_args, total
 from flax import nnx
+from flax.core import FrozenDict
 from jax import lax
 from jax.experimental import checkify, jet
 from jax.extend.core import Primitive
@@ -176,6 +178,48 @@ def test_gradients_pass_through_refs():
         return total(ref[...])
 
     assert_same(jax.grad(fuse(fn), 1)(*gated_args()), jax.grad(fn, 1)(*gated_args()))
+
+
+def test_a_counter_in_the_callers_ref_survives_grad():
+    counter = jax.new_ref(jnp.zeros(()))
+
+    def fn(*args):
+        counter[...] += 1
+        return total(gated(*args))
+
+    assert_same(jax.grad(fuse(fn), 1)(*gated_args()), jax.grad(fn, 1)(*gated_args()))
+    assert counter[...] == 2
+    assert count_dots(jax.grad(fuse(fn), (1, 2)), *gated_args()) == 2
+
+
+def test_a_nested_jit_may_close_over_a_key():
+    key = jax.random.key(0)
+    noise = jax.jit(lambda: jax.random.normal(key, (6,)))
+    check(lambda x, gate, up: gated(x + noise(), gate, up), *gated_args(), dots=1)
+
+
+def test_a_static_argument_arrives_as_it_was_given():
+    seen = []
+    config = FrozenDict(z=2.0, a=3.0)
+    fused = fuse(lambda config, rows, x, *ws: seen.append(config) or gated(x[:rows], *ws))
+    assert fused(config, np.int64(2), *gated_args()).shape == (2, 6)
+    assert seen[0] is config
+    assert jaxfuse.explain(fused, config, np.int64(2), *gated_args()).dots_after == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "casts", "dots"),
+    [("float32", ["float16", "float32"], 2), ("float16", ["bfloat16"], 1)],
+    ids=["rounded on the way", "cast to a wider range"],
+)
+def test_a_sum_keeps_what_its_casts_do(dtype, casts, dots):
+    def fn(x, y):
+        return sum(functools.reduce(lax.convert_element_type, casts, v @ v) for v in (x, y))
+
+    args = [jnp.full((1, 1), value, dtype) for value in (200.25, 201.25)]
+    fused = jaxfuse.combine_parallel(fn, policy="always", rules="sum")
+    assert_same(fused(*args), jax.jit(fn)(*args))
+    assert count_dots(fused, *args) == dots
 
 
 def test_a_print_in_a_differentiated_function_prints_once(capsys):

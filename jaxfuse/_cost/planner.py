@@ -20,6 +20,8 @@ from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph, Refusal
 
 Propose = Callable[[Sequence[JaxprEqn]], Proposal]
+# For an offer whose price nobody will read.
+UNPRICED = Estimate(0, 0, 0, 0, 0, None, False)
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,14 @@ class Planner:
         self.machine = machine_for(options.platform or jax.default_backend())
         self.groups: list[Group] = []
         self.decisions: list[Decision] = []
+        self._meters: list[Meter] = []
         self._budget: MemoryBudget | None = None
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
         self._counts: Counter[str] = Counter()
 
     def start(self, program: Graph) -> None:
-        self._budget = MemoryBudget(Meter(program, self.sizes[0]))
+        self._meters = [Meter(program, size, self.machine) for size in self.sizes]
+        self._budget = MemoryBudget(self._meters[0])
 
     def uses(self, rule: str) -> bool:
         return rule in self.options.rules
@@ -129,13 +133,16 @@ class Planner:
 
     def offer(self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal) -> Offer:
         """With the least favourable estimate, where sizes are symbolic."""
-        values = (x for eqn in members for x in eqn.invars)
-        dims = itertools.chain([proposal.steps], *map(shape, values))
-        sizes = self.sizes if any(map(jax.export.is_symbolic_dim, dims)) else self.sizes[:1]
-        estimates = [estimate(graph, members, proposal, self.machine, size) for size in sizes]
-        worst = min(estimates, key=lambda e: e.speedup)
-        memory = {name: getattr(estimates[0], name) for name in ("brief_bytes", "lasting_bytes")}
-        return Offer(members, proposal, dataclasses.replace(worst, **memory))
+        if self.options.policy == "always" and len(members) > 1 and not self.explaining:
+            return Offer(members, proposal, UNPRICED)
+        dims = [proposal.steps, *(dim for eqn in members for x in eqn.invars for dim in shape(x))]
+        meters = self._meters[:1] if all(type(dim) is int for dim in dims) else self._meters
+        first, *others = (estimate(meter.within(graph), members, proposal) for meter in meters)
+        for other in others:
+            if other.speedup < first.speedup:
+                memory = {"brief_bytes": first.brief_bytes, "lasting_bytes": first.lasting_bytes}
+                first = dataclasses.replace(other, **memory)
+        return Offer(members, proposal, first)
 
     def near_miss(self, graph: Graph, rule: str, members: Sequence[JaxprEqn], reason: str) -> None:
         if self.explaining and self._first_time(f"near {rule}", members):

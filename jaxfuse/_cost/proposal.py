@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Dim
-from jaxfuse._cost.machines import Machine
-from jaxfuse._cost.work import Meter, Sizes
+from jaxfuse._cost.work import Meter
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CONTRACTIONS, JOINS
 
@@ -53,17 +52,14 @@ class Estimate:
         return self.seconds_before - self.seconds_after
 
 
-def estimate(
-    graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal, machine: Machine, size: Sizes
-) -> Estimate:
-    home = proposal.body or graph
-    meter = Meter(graph, size)
+def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> Estimate:
+    graph, home = meter.graph, proposal.body or meter.graph
     added = graph.added_for(proposal.replacements.values())
     removed = [*members, *proposal.also_removed]
-    repeats = size(proposal.steps)
-    before = repeats * sum(machine.time(Meter(home, size).work(eqn)) for eqn in removed)
-    after = sum(machine.time(meter.work(eqn)) / graph.reuse_of(eqn.invars) for eqn in added)
-    after += machine.time({"copy": sum(map(meter.elements, proposal.stored))})
+    repeats = meter.size(proposal.steps)
+    before = repeats * sum(map(meter.within(home).seconds, removed))
+    after = sum(meter.seconds(eqn) / graph.reuse_of(eqn.invars) for eqn in added)
+    after += meter.machine.time({"copy": sum(map(meter.elements, proposal.stored))})
 
     joins = [
         eqn for eqn in added if eqn.primitive.name in JOINS or eqn.primitive.name == "transpose"

@@ -1,17 +1,18 @@
 """Count the work in an equation, in a few physical units, for one device."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.buckets import Range
 from jaxfuse._base.compat import Atom, Dim, aval
+from jaxfuse._cost.machines import Machine
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
-from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS
+from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, REPEATABLE
 
 Work = dict[str, float]
 # A kernel computes this many columns at once, whether or not they exist.
@@ -28,7 +29,7 @@ class Sizes:
     ranges: tuple[tuple[str, int, Range], ...] = ()
 
     def __call__(self, dim: Dim) -> int:
-        if not (names := compat.symbols(dim)):
+        if type(dim) is int or not (names := compat.symbols(dim)):
             return int(dim)
         values = {name: self.known.get(name, self.otherwise) for name in names}
         return max(1, compat.evaluate_dim(dim, values))
@@ -42,6 +43,23 @@ ANY_SIZES = (Sizes({}, 1), Sizes({}, 4096))
 class Meter:
     graph: Graph
     size: Sizes
+    machine: Machine
+    # Repeated layers ask the same questions.
+    _seconds: dict[Hashable, float] = field(default_factory=dict)
+
+    def within(self, graph: Graph) -> "Meter":
+        return Meter(graph, self.size, self.machine, self._seconds)
+
+    def seconds(self, eqn: JaxprEqn) -> float:
+        values = (*eqn.invars, *eqn.outvars)
+        key: Hashable = None
+        if eqn.primitive.name in REPEATABLE and self.graph.mesh is None:
+            is_dot = eqn.primitive.name in CONTRACTIONS
+            cuts = tuple(map(self._is_cut_out, eqn.invars)) if is_dot else ()
+            key = eqn.primitive, cuts, *map(aval, values), *eqn.params.values()
+        if key is None or key not in self._seconds:
+            self._seconds[key] = self.machine.time(self.work(eqn))
+        return self._seconds[key]
 
     def shape(self, atom: Atom) -> list[int]:
         sizes = [self.size(dim) for dim in getattr(aval(atom), "shape", ())]

@@ -20,6 +20,8 @@ class Program:
         self.paths = tuple(paths) or (None,) * len(source.invars)
         self.bucketed = tuple(bucketed)
         self.has_state = source.is_high or any(map(compat.is_state, source.effects))
+        # Refs that it makes for itself are nobody else's concern.
+        self.outer_effects = {effect for effect in source.effects if not compat.is_state(effect)}
         # What has been worked out from it: rewrites by setting, and a compiled form.
         self.derived: dict[Any, Any] = {}
 

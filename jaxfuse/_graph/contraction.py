@@ -1,5 +1,6 @@
 """A dot or a convolution, described by the role of each axis."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -67,13 +68,10 @@ class Contraction:
             pair = Operand(lhs, (), (channels,), (rows,)), Operand(rhs, (), (depth,), (filters,))
             return Contraction(eqn, pair)
 
-        def operand(value: Atom, summed: Sequence[int], batch: Sequence[int]) -> Operand:
-            free = (a for a in range(len(shape(value))) if a not in summed and a not in batch)
-            return Operand(value, tuple(map(int, batch)), tuple(map(int, summed)), tuple(free))
-
         (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
-        pair = operand(lhs, lhs_summed, lhs_batch), operand(rhs, rhs_summed, rhs_batch)
-        return Contraction(eqn, pair)
+        left = Operand(lhs, *_roles(len(shape(lhs)), lhs_batch, lhs_summed))
+        right = Operand(rhs, *_roles(len(shape(rhs)), rhs_batch, rhs_summed))
+        return Contraction(eqn, (left, right))
 
     @property
     def result(self) -> Var:
@@ -161,6 +159,13 @@ def swapped_order(batch: int, first: int, second: int) -> tuple[int, ...]:
     return *range(batch), *range(middle, middle + second), *range(batch, middle)
 
 
+@functools.cache
+def _roles(rank: int, batch: Sequence[int], summed: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    free = (axis for axis in range(rank) if axis not in summed and axis not in batch)
+    return tuple(map(int, batch)), tuple(map(int, summed)), tuple(free)
+
+
+@functools.lru_cache(maxsize=4096)
 def _is_ordinary(value: Any) -> bool:
     manual, spec = value.manual_axis_type, value.sharding.spec
     partial_sum = manual.unreduced or manual.reduced or spec.unreduced or spec.reduced

@@ -1,10 +1,12 @@
 """The equations of one jaxpr as a graph that rules add to and redirect."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from jaxfuse._base import compat
@@ -31,7 +33,9 @@ def identity(atom: Atom) -> Hashable:
     """A key that is equal for atoms known to be equal. Unlike `==`, it tells 0.0 from -0.0."""
     if isinstance(atom, Var):
         return atom
-    return id(atom.val) if aval(atom).shape else (atom.aval, np.asarray(atom.val).tobytes())
+    if aval(atom).shape or isinstance(atom.val, jax.Array):
+        return id(atom.val)
+    return atom.aval, np.asarray(atom.val).tobytes()
 
 
 class Graph:
@@ -254,7 +258,11 @@ class Graph:
 
 def explicit_spec(atom: Atom) -> Spec:
     """The sharding that the type shows."""
-    value = aval(atom)
+    return _spec_of_type(atom.aval)
+
+
+@functools.lru_cache(maxsize=4096)
+def _spec_of_type(value: Any) -> Spec:
     return spec_of(value.sharding.spec, value.ndim) if hasattr(value, "sharding") else ()
 
 
@@ -267,17 +275,25 @@ def new_eqn(
     like: JaxprEqn, primitive: Primitive, operands: Sequence[Atom], params: dict[str, Any]
 ) -> JaxprEqn:
     """An equation with the source line and compiler tags of `like`, typed by JAX's own rule."""
+    types, effects = _result_types(primitive, like.ctx, tuple(map(aval, operands)), *params.items())
+    results = [Var(value) for value in types]
+    return JaxprEqn(list(operands), results, primitive, params, effects, like.source_info, like.ctx)
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_types(
+    primitive: Primitive, context: Any, operands: tuple[Any, ...], *params: Any
+) -> Any:
     try:
-        with like.ctx.manager:
-            types, effects = primitive.abstract_eval(*map(aval, operands), **params)
+        with context.manager:
+            types, effects = primitive.abstract_eval(*operands, **dict(params))
     except Exception as error:
         if compat.is_sharding_error(error):
             raise Refusal("The merged operation would need its operands resharded.") from error
         raise
     types = types if primitive.multiple_results else [types]
     # Outside `shard_map`, JAX's rules do not track which mesh axes a value varies over.
-    manual = max((aval(x).manual_axis_type for x in operands), key=lambda kind: len(kind.varying))
+    manual = max((x.manual_axis_type for x in operands), key=lambda kind: len(kind.varying))
     if manual.varying and primitive.name != "pvary":
         types = [value.update(manual_axis_type=manual) for value in types]
-    results = [Var(value) for value in types]
-    return JaxprEqn(list(operands), results, primitive, params, effects, like.source_info, like.ctx)
+    return types, effects

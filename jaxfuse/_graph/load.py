@@ -160,7 +160,7 @@ def _inputs_of_dots(jaxpr: Jaxpr) -> set[int]:
 
 def fold_transposes(graph: Graph) -> None:
     """Let dots take over the transposes before and after them, as XLA will."""
-    for eqn in graph.of_kind(["dot_general"]):
+    for eqn in graph.of_kind(["dot_general"]) if graph.of_kind(["transpose"]) else ():
         graph.refresh(eqn)
         dot = Contraction.of(eqn)
         if not dot.mergeable:

@@ -58,7 +58,12 @@ def choose_packs(found: Captured, leaves: Sequence[Leaf], first: int) -> tuple[l
 
 def _is_weight(value: Any) -> bool:
     is_array = type(value) is jax.core.ShapedArray
-    return is_array and not value.weak_type and jnp.issubdtype(value.dtype, jnp.number)
+    return (
+        is_array
+        and value.size > 0
+        and not value.weak_type
+        and jnp.issubdtype(value.dtype, jnp.number)
+    )
 
 
 def _packs(uses: dict[int, set[Use]], leaves: Sequence[Leaf]) -> list[Pack]:

@@ -8,7 +8,7 @@ import jax
 import jax.core
 import numpy as np
 from jaxfuse._packing.layout import Leaf
-from jaxfuse._transform.statics import is_array
+from jaxfuse._transform.statics import Static, is_array
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Tree:
         named, _ = _named_leaves(params)
         for path, value in self.others.items():
             given = named.pop(path, None)
-            if type(given) is not type(value) or given != value:
+            if Static(given) != Static(value):
                 raise ValueError(
                     f"params has {given!r} at {path!r}, but the plan was made with {value!r}."
                 )

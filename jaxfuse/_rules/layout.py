@@ -42,9 +42,11 @@ def apply(graph: Graph, planner: Planner) -> None:
         # With one row, both orders are the same single pass over the weight.
         return Proposal({op.result: result}, riskless=count == 1 and _is_free_to_turn(graph, op))
 
-    for op in joining.contractions(graph):
-        graph.refresh(op.eqn)
-        if _is_candidate(graph, planner, op):
+    for eqn in graph.of_kind(["dot_general"]):
+        graph.refresh(eqn)
+        if joining.elements(planner, eqn.invars[1]) < LEAST_ELEMENTS:
+            continue
+        if (op := Contraction.of(eqn)).mergeable and _is_candidate(graph, planner, op):
             offer = planner.choose(graph, "layout", [[op.eqn]], propose)
             if offer is not None:
                 planner.carry_out(graph, offer)
@@ -54,7 +56,7 @@ def _is_candidate(graph: Graph, planner: Planner, op: Contraction) -> bool:
     if not planner.machine.measured or not op.is_symmetric or op.operands[0].batch:
         return False
     rows, weight = (joining.elements(planner, value) for value in op.eqn.invars)
-    lopsided = weight >= max(LEAST_ELEMENTS, LEAST_RATIO * rows)
+    lopsided = weight >= LEAST_RATIO * rows
     # Turning a weight round costs more than it saves, unless that is done once for many uses.
     is_ready = _is_free_to_turn(graph, op) or graph.reuse_of(op.eqn.invars[1:]) > 1
     is_real = jnp.issubdtype(aval(op.result).dtype, jnp.floating)

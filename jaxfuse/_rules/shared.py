@@ -53,7 +53,8 @@ class _Pass:
         self.merged: set[JaxprEqn] = set()
         for op in joining.contractions(graph):
             for side in 1, 0:
-                self.sides[op.eqn, _key(graph, op, side)] = side
+                if graph.sole_user(op.eqn.invars[side]) is None:
+                    self.sides[op.eqn, _key(graph, op, side)] = side
 
     def run(self, explain_misses: bool) -> bool:
         buckets = buckets_by_key(self.sides, self._merge)

@@ -8,6 +8,7 @@ from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.primitives import CUTS
 from jaxfuse._graph.schedule import buckets_by_key
 from jaxfuse._rules import joining
 from jaxfuse._rules.epilogue import sweep_with_epilogues
@@ -22,8 +23,21 @@ def apply(graph: Graph, planner: Planner) -> None:
         pieces = build.unstack(ops[0].emit(build, lhs, rhs), 0)
         return Proposal({op.result: piece for op, piece in zip(ops, pieces)})
 
+    refused: set[Hashable] = set()
+
+    def merge(key: Hashable, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
+        # Nearly every layer offers a stack, and the cost model's answer to each is the same.
+        operands = [graph.viewed(x) for eqn in ready for x in eqn.invars]
+        kind = key, *((graph.reuse_of([x]), graph.producer(x, *CUTS) is None) for x in operands)
+        if kind in refused and planner.options.policy == "auto":
+            return ()
+        merged = planner.merge(graph, "stack", ready, propose)
+        if not merged:
+            refused.add(kind)
+        return merged
+
     keys = [(op.eqn, _key(graph, op)) for op in joining.contractions(graph) if op.is_dot]
-    buckets = buckets_by_key(keys, lambda _, ready: planner.merge(graph, "stack", ready, propose))
+    buckets = buckets_by_key(keys, merge)
     if buckets:
         sweep_with_epilogues(graph, planner, buckets)
 

@@ -1,14 +1,17 @@
 """A tree of additions and subtractions, read as a flat list of terms."""
 
+import functools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._graph.builder import Builder, shape
-from jaxfuse._graph.contraction import Contraction
+from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph, identity
 from jaxfuse._graph.primitives import CONTRACTIONS
 
@@ -30,17 +33,17 @@ class Term:
             for eqn in self.steps
         )
 
-    def finish(self, build: Builder, lhs_rhs: Sequence) -> Atom:
+    def finish(self, build: Builder, lhs_rhs: Sequence[Operand]) -> Atom:
         """The term's dot on other operands, then its steps.
 
         A dot that is cast to a wider type is summed in that type, as its separate terms were.
         """
         assert self.op is not None
         dtypes = [aval(x).dtype for x in (self.op.result, *(eqn.outvars[0] for eqn in self.steps))]
-        widest = max(dtypes, key=lambda dtype: dtype.itemsize)
+        widest = functools.reduce(_common_type, dtypes)
         value = self.op.emit(build, *lhs_rhs, dtype=None if widest == dtypes[0] else widest)
         for eqn in self.steps:
-            if eqn.primitive is not lax.convert_element_type_p:
+            if not _is_cast(eqn):
                 scales = [build.cast(scale, widest) for scale in _scales(eqn)]
                 value = build.emit(eqn.primitive, value, *scales, **eqn.params)
         return build.cast(value, dtypes[-1])
@@ -92,11 +95,27 @@ def _dot_behind(graph: Graph, value: Atom) -> tuple[Contraction | None, list[Jax
         if eqn.primitive.name in CONTRACTIONS:
             op = Contraction.of(eqn)
             return (op, steps[::-1]) if op.mergeable else (None, [])
-        if not _is_linear(eqn):
+        # Rounding on the way, as in simulated low precision, is part of the function.
+        rounds_early = _is_cast(eqn) and _narrows(eqn) and any(map(_is_cast, steps))
+        if rounds_early or not _is_linear(eqn):
             break
         steps.append(eqn)
         value = next(x for x in eqn.invars if x not in _scales(eqn))
     return None, []
+
+
+def _common_type(a: Any, b: Any) -> Any:
+    with jax.numpy_dtype_promotion("standard"):
+        return a if a == b else jnp.promote_types(a, b)
+
+
+def _is_cast(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is lax.convert_element_type_p
+
+
+def _narrows(eqn: JaxprEqn) -> bool:
+    old, new = aval(eqn.invars[0]).dtype, aval(eqn.outvars[0]).dtype
+    return old != new and new.itemsize <= old.itemsize
 
 
 def _is_linear(eqn: JaxprEqn) -> bool:

@@ -42,14 +42,13 @@ def capture(
     """The program's last inputs are the arrays among the arguments, in order."""
     options = options_of(original)
     fn, own = wrappers.unbound(wrappers.plain_source(original))
-    leaves, tree = jax.tree.flatten(((*own, *args), kwargs))
-    arrays = [leaf for leaf in leaves if statics.is_array(leaf)]
+    hidden = {name: statics.hide_argument(value) for name, value in kwargs.items()}
+    arrays, tree = jax.tree.flatten((tuple(map(statics.hide_argument, (*own, *args))), hidden))
     paths: list[str | None] = []
     bucketed = []
 
     def pure(*values: Any) -> Any:
-        rest = iter(values)
-        args, kwargs = tree.unflatten(next(rest) if statics.is_array(x) else x for x in leaves)
+        args, kwargs = statics.reveal(tree.unflatten(values))
         named = arguments.by_name(fn, args, kwargs)
         paths.extend(map(arguments.leaf_paths(named).get, map(id, values)))
         bucketed.extend(arguments.bucketed_sizes(named, options))

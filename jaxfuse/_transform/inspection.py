@@ -107,6 +107,8 @@ def _run(compiled: Callable[..., Any], operands: list[Any]) -> Any:
 
 def _difference(a: jax.Array, b: jax.Array) -> float:
     """A NaN or an infinity that both have is no difference; one that only one has is infinite."""
+    if a.dtype == jax.dtypes.float0:
+        return 0.0
     if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
         a, b = jax.random.key_data(a), jax.random.key_data(b)
     wide = np.complex128 if jnp.iscomplexobj(a) else np.float64

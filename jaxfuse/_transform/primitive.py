@@ -22,7 +22,7 @@ from jaxfuse._engine.optimise import optimise
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting, is_contraction
 from jaxfuse._graph.load import OUR_CALL
-from jaxfuse._transform import setting
+from jaxfuse._transform import refs, setting
 
 _suspended = contextvars.ContextVar("jaxfuse_suspended", default=False)
 
@@ -74,8 +74,9 @@ def call(
     source, operands = compat.without_outer_jit(source, operands)
     if source.is_high or not compat.contains(source, is_contraction):
         return tree.unflatten(compat.evaluate(source, *operands))
-    if any(isinstance(operand, jax.Ref) for operand in operands):
-        return tree.unflatten(_call_with_refs(source, operands, options, paths, bucketed))
+    if any(map(refs.is_ref, source.invars)):
+        merge = functools.partial(call, options=options, paths=paths, bucketed=bucketed)
+        return tree.unflatten(refs.run_in_stages(source, operands, merge))
     # A result that is an input stays outside, or a loop around us would store it at every step.
     given = dict(zip(source.invars, operands))
     computed = [isinstance(x, core.Var) and x not in given for x in source.outvars]
@@ -91,25 +92,6 @@ def call(
     )
 
 
-def _call_with_refs(
-    source: Jaxpr, operands: Sequence[Any], options: Options, *rest: Any
-) -> list[Any]:
-    """JAX cannot see into our primitive for refs, so it gets their values and refs of its own."""
-    refs = {i: operand for i, operand in enumerate(operands) if isinstance(operand, jax.Ref)}
-    values = {i: ref[...] for i, ref in refs.items()}
-    written = compat.written_refs(source)
-
-    def pure() -> Any:
-        own = {i: jax.new_ref(value) for i, value in values.items()}
-        results = compat.evaluate(source, *(own.get(i, x) for i, x in enumerate(operands)))
-        return results, {i: ref[...] for i, ref in own.items() if source.invars[i] in written}
-
-    results, updates = call(pure, options, *rest)
-    for i, value in updates.items():
-        refs[i][...] = value
-    return results
-
-
 def _optimised(program: Program, options: Options, known: Setting) -> Jaxpr:
     if known not in program.derived or options.policy == "measure":
         program.derived[known] = optimise(program, options, known).jaxpr
@@ -119,8 +101,7 @@ def _optimised(program: Program, options: Options, known: Setting) -> Jaxpr:
 @call_p.def_effectful_abstract_eval
 def _abstract_eval(*_: Any, call_jaxpr: Program, **__: Any) -> Any:
     source = call_jaxpr.source
-    effects = {effect for effect in source.effects if not compat.is_state(effect)}
-    return [var.aval for var in source.outvars], effects
+    return [var.aval for var in source.outvars], call_jaxpr.outer_effects
 
 
 @call_p.def_impl

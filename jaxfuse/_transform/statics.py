@@ -39,7 +39,9 @@ class Static:
             self.key: Hashable = _Same(value), _history(_Same(value)).version_now(value)
         else:
             # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
-            self.key = type(value), repr(value) if isinstance(value, float | complex) else value
+            leaves = jax.tree.leaves(value)
+            exact = [(type(x), repr(x) if isinstance(x, float | complex) else 0) for x in leaves]
+            self.key = None if isinstance(value, float | complex) else value, *exact
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -53,6 +55,22 @@ def hide(tree: Any) -> Any:
         return leaf if is_array(leaf) or is_nnx_state(leaf) else Static(leaf)
 
     return jax.tree.map(hidden, tree, is_leaf=is_nnx_state)
+
+
+def hide_argument(value: Any) -> Any:
+    """A hashable argument with no arrays is passed on as it is, and not rebuilt from its leaves."""
+    if is_size(value):
+        return Static(value)
+    leaves = jax.tree.leaves(value, is_leaf=is_nnx_state)
+    is_static = not any(
+        is_array(leaf) or is_nnx_state(leaf) or _is_mutable(leaf) for leaf in leaves
+    )
+    return Static(value) if leaves and is_static and not _is_mutable(value) else hide(value)
+
+
+def is_size(argument: Any) -> bool:
+    """A NumPy integer, as from `np.prod(shape)`, stands where a Python one would."""
+    return isinstance(argument, np.integer | np.bool_)
 
 
 def reveal(tree: Any) -> Any:

@@ -79,7 +79,9 @@ def _transpose(cotangents: Any, *args: Any, call_jaxpr: Program, options: Option
         return compat.evaluate(source, *(inputs.get(i, args[i]) for i in needed))
 
     def backward() -> dict[int, Any]:
-        transposed = jax.linear_transpose(forward, {i: args[i].aval for i in linear})
+        transposed = jax.linear_transpose(
+            forward, {i: call_jaxpr.source.invars[i].aval for i in linear}
+        )
         return transposed([ct for ct, is_live in zip(cotangents, nonzero) if is_live])[0]
 
     gradients = call(backward, options, bucketed=call_jaxpr.bucketed) if linear else {}
@@ -104,8 +106,9 @@ def _like_jit(rules: dict[Any, Callable[..., Any]], *args: Any) -> Any:
         paths = dict(zip(map(id, eqn.invars), program.paths))
         source = compat.opened(result.params["jaxpr"])
         part = Program(source, [paths.get(id(x)) for x in result.invars], program.bucketed)
-        effects = {effect for effect in result.effects if not compat.is_state(effect)}
-        return result.replace(primitive=call_p, params=params_for(part, options), effects=effects)
+        return result.replace(
+            primitive=call_p, params=params_for(part, options), effects=part.outer_effects
+        )
 
     return tuple(map(ours, rules[jit_p](*others, as_jit)))
 

@@ -114,7 +114,8 @@ def _for_plain(original: Function, options: Options) -> Function:
         leaves, tree = _flatten((args, kwargs))
         if not _array_types.issuperset(map(type, leaves)):
             _array_types.update(type(leaf) for leaf in leaves if isinstance(leaf, jax.Array))
-            args, kwargs = statics.hide((args, kwargs))
+            args = tuple(map(statics.hide_argument, args))
+            kwargs = {name: statics.hide_argument(value) for name, value in kwargs.items()}
         result = (stateful() if _holds_nnx_state(tree) else jitted)(*args, **kwargs)
         return statics.reveal(result) if returns_statics else result
 

@@ -26,7 +26,6 @@ from jaxfuse._base.compat.jaxprs import (
     trace,
     trace_closed,
     trace_kind,
-    written_refs,
 )
 from jaxfuse._base.compat.jit import (
     INLINE,
@@ -79,5 +78,4 @@ __all__ = [
     "trace_closed",
     "trace_kind",
     "without_outer_jit",
-    "written_refs",
 ]

@@ -161,11 +161,6 @@ def is_state(effect: Any) -> bool:
     return hasattr(effect, "input") or type(effect).__name__ == "InternalMutableArrayEffect"
 
 
-def written_refs(jaxpr: Jaxpr) -> set[Var]:
-    touched = [effect for effect in jaxpr.effects if hasattr(effect, "input")]
-    return {effect.input for effect in touched if type(effect).__name__ != "ReadEffect"}
-
-
 def trace_kind(trace: Any) -> str:
     """Whether a trace only runs or records ("plain"), uses our "rules", or is a "stranger"."""
     name = type(trace).__name__
