@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["*"])
     parser.add_argument("--variants", default="by_hand,always,auto,packed", help=variants.__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=5, help="in each run")
+    parser.add_argument("--rounds", type=int, default=3, help="in each run")
     parser.add_argument("--save", type=Path, help="write the results as JSON")
     options = parser.parse_args()
     names = variants.expand(options.variants.split(","))

@@ -15,23 +15,24 @@ class Machine:
         return sum(self.seconds[kind] * amount for kind, amount in work.items())
 
 
-# Fitted by `python -m benchmarks.fit_cost_model`.
+# Fitted by `python -m benchmarks.fit_cost_model`. The sweep says little about three, which are set
+# with caution: "transpose" as a copy, "stream_across" at half its fit, and "collective" by guess.
 CPU = Machine(
     {
-        "kernel": 1.5e-06,
-        "dot": 2.3e-06,
+        "kernel": 3.9e-06,
+        "dot": 2.2e-06,
         "multiply": 2.5e-11,
-        "stream": 1.8e-10,
-        "stream_across": 3e-11,
-        "left": 8e-11,
-        "left_transposed": 1.3e-10,
-        "right": 3.3e-10,
-        "result": 5.8e-10,
-        "conv_multiply": 4.3e-11,
-        "patch": 5e-10,
-        "copy": 4.5e-10,
-        "transpose": 5e-10,
-        "elementwise": 3e-11,
+        "stream": 1.3e-10,
+        "stream_across": 7e-11,
+        "left": 1.3e-10,
+        "left_transposed": 1.9e-10,
+        "right": 3.7e-10,
+        "result": 5.3e-10,
+        "conv_multiply": 4.5e-11,
+        "patch": 5.9e-10,
+        "copy": 4.9e-10,
+        "transpose": 4.9e-10,
+        "elementwise": 2.5e-11,
         "collective": 2e-5,
     },
     margin=1.2,

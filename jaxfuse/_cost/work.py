@@ -15,7 +15,7 @@ from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, REPEATABLE
 
 Work = dict[str, float]
-# A kernel computes this many columns at once, whether or not they exist.
+# A kernel computes this many rows and columns at once, whether or not they exist.
 TILE = 8
 
 
@@ -118,7 +118,7 @@ class Meter:
             }
         left = count * rows * depth
         return work | {
-            "multiply": left * _padded(columns),
+            "multiply": count * depth * (_padded(rows) if rows > TILE else rows) * _padded(columns),
             "left": left,
             "left_transposed": left * (lhs.storage_order[-1] != "summed"),
             "right": count * depth * columns,
@@ -129,7 +129,9 @@ class Meter:
         return math.prod(sizes[axis] for axis in axes)
 
     def _is_cut_out(self, atom: Atom) -> bool:
-        return self.graph.producer(self.graph.viewed(atom), *CUTS) is not None
+        """A dot needs its own copy of a piece, unless that is made once, before a loop."""
+        is_piece = self.graph.producer(self.graph.viewed(atom), *CUTS) is not None
+        return is_piece and self.graph.reuse_of([atom]) == 1
 
     def _collectives(self, op: Contraction) -> int:
         """A sharded sum needs a reduction or a gather, and so does a mesh axis that is lost."""

@@ -180,7 +180,9 @@ class Graph:
         ends = [*map(self.producer, self.outputs), self._last_effect]
         live = self._sorted(filter(None, ends), set())
         self._live = set(live)
-        self.eqns = self._sorted([*filter(self._live.__contains__, self.eqns), *live], set())
+        old = [eqn for eqn in self.eqns if eqn in self._live]
+        in_order = not self._redirected and len(old) == len(live)
+        self.eqns = old if in_order else self._sorted([*old, *live], set())
         self.position = {eqn: index for index, eqn in enumerate(self.eqns)}
         users: dict[Var, list[JaxprEqn | None]] = defaultdict(list)
         for user, atoms in [*((eqn, eqn.invars) for eqn in self.eqns), (None, self.outputs)]:

@@ -24,6 +24,8 @@ from jaxfuse._rules import joining
 # Below this, a weight is repacked within the cache, and the order makes no difference.
 LEAST_ELEMENTS = 2**15
 LEAST_RATIO = 4
+# Up to this many rows, the repacking is so much of a dot's time that the estimate needs no margin.
+SURE_ROWS = 16
 
 
 def apply(graph: Graph, planner: Planner) -> None:
@@ -39,8 +41,8 @@ def apply(graph: Graph, planner: Planner) -> None:
         # Without the barrier, XLA folds the transpose into the dot and swaps the operands back.
         result = build.transpose(build.emit(lax.optimization_barrier_p, product), (1, 0))
         result = build.reshape(_pad_rows(build, result, -extra), shape(op.result))
-        # With one row, both orders are the same single pass over the weight.
-        return Proposal({op.result: result}, riskless=count == 1 and _is_free_to_turn(graph, op))
+        is_sure = isinstance(count, int) and count <= SURE_ROWS and _is_free_to_turn(graph, op)
+        return Proposal({op.result: result}, riskless=is_sure)
 
     for eqn in graph.of_kind(["dot_general"]):
         graph.refresh(eqn)

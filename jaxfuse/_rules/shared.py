@@ -62,7 +62,8 @@ class _Pass:
             sweep_with_epilogues(self.graph, self.planner, buckets)
         if explain_misses and self.planner.explaining:
             self._explain_misses()
-        return len(self.merged) > 2
+        # Only dots that shared both their operands can leave merged dots that share one.
+        return len(self.merged) > 2 and len(self.sides) > len({eqn for eqn, _ in self.sides})
 
     def _merge(self, key: Any, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
         self.waves[key].append(ready)

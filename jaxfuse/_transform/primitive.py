@@ -8,6 +8,7 @@ happens at lowering, when the backward pass exists and the shardings are known.
 import contextlib
 import contextvars
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -92,9 +93,24 @@ def call(
     )
 
 
+@contextlib.contextmanager
+def _collector_paused(options: Options) -> Iterator[None]:
+    """A rewrite makes many small objects, and searching them for cycles would double its time."""
+    # Measuring holds large arrays, which must not wait.
+    pause = gc.isenabled() and options.policy != "measure"
+    if pause:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pause:
+            gc.enable()
+
+
 def _optimised(program: Program, options: Options, known: Setting) -> Jaxpr:
     if known not in program.derived or options.policy == "measure":
-        program.derived[known] = optimise(program, options, known).jaxpr
+        with _collector_paused(options):
+            program.derived[known] = optimise(program, options, known).jaxpr
     return program.derived[known]
 
 
@@ -120,7 +136,10 @@ def _lower(context: Any, *args: Any, call_jaxpr: Program, options: Options, **_:
         jaxpr = _optimised(
             call_jaxpr, options, setting.from_lowering(call_jaxpr, options, context, args)
         )
-    return mlir.lower_fun(functools.partial(compat.evaluate, jaxpr))(context, *args)
+    if call_jaxpr.has_state:
+        # Tracing again is the one public way to have JAX turn refs into values.
+        return mlir.lower_fun(functools.partial(compat.evaluate, jaxpr))(context, *args)
+    return compat.lower_in_place(context, jaxpr, args)
 
 
 # Not cached, since a cached rule is given stand-ins that carry no shardings.

@@ -116,7 +116,8 @@ def _for_plain(original: Function, options: Options) -> Function:
             _array_types.update(type(leaf) for leaf in leaves if isinstance(leaf, jax.Array))
             args = tuple(map(statics.hide_argument, args))
             kwargs = {name: statics.hide_argument(value) for name, value in kwargs.items()}
-        result = (stateful() if _holds_nnx_state(tree) else jitted)(*args, **kwargs)
+        has_state = "flax.nnx" in sys.modules and _holds_nnx_state(tree)
+        result = (stateful() if has_state else jitted)(*args, **kwargs)
         return statics.reveal(result) if returns_statics else result
 
     return merging

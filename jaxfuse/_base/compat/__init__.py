@@ -36,6 +36,7 @@ from jaxfuse._base.compat.jit import (
     without_outer_jit,
 )
 from jaxfuse._base.compat.lowering import (
+    lower_in_place,
     lowered_shardings,
     lowering_device_count,
     lowering_targets,
@@ -63,6 +64,7 @@ __all__ = [
     "is_state",
     "jit_options",
     "jit_params",
+    "lower_in_place",
     "lowered_shardings",
     "lowering_device_count",
     "lowering_targets",

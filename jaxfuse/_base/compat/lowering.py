@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from jax.interpreters import mlir
-from jaxfuse._base.compat.jaxprs import Shape, Spec
+from jaxfuse._base.compat.jaxprs import Jaxpr, Shape, Spec
 
 
 def lowering_device_count(context: Any) -> int:
@@ -59,3 +59,20 @@ def parse_sharding(text: str) -> tuple[dict[str, int], Spec] | None:
     mesh = {name: int(size) for name, size in re.findall(r'"([^"]*)"=(\d+)', found[1])}
     axes = re.findall(r"\{(.*?)\}", found[2])
     return mesh, tuple(tuple(re.findall(r'"([^"]*)"', axis)) for axis in axes)
+
+
+def lower_in_place(context: Any, jaxpr: Jaxpr, args: Sequence[Any]) -> Any:
+    """Lower a jaxpr where its equation stands, with no call and no second trace."""
+    results, tokens = mlir.jaxpr_subcomp(
+        context.module_context,
+        jaxpr,
+        context.name_stack,
+        context.tokens_in,
+        (),
+        *args,
+        dim_var_values=context.dim_var_values,
+        const_lowering=context.const_lowering,
+        outer_traceback=None,
+    )
+    context.set_tokens_out(tokens)
+    return results
