@@ -131,7 +131,7 @@ def main() -> None:
         start, end = f"<!-- {path.name} -->", "<!-- end -->"
         block = f"{start}\n{table(results)}\n{end}"
         text = re.sub(f"{re.escape(start)}.*?{end}", lambda _, block=block: block, text, flags=re.S)
-        if path.stem == "peers":
+        if path.stem == "policies":
             chart(results)
     page.write_text(text)
 

@@ -12,6 +12,7 @@ from jaxfuse._graph.primitives import CONTRACTIONS, JOINS
 
 # Members this many equations apart, on average, are in different layers.
 FAR_APART = 64
+CACHE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         brief, lasting = 0, lasting + brief
     computed = [eqn for eqn in added if eqn.primitive is members[0].primitive]
     copied = meter.bytes([*(eqn.outvars[0] for eqn in copies), *proposal.stored])
+    # Packing is a choice, and a result that outgrows the cache can cost more than a join saves.
+    is_prepaid = len(members) > 1 and not copied and (not joins or brief + lasting <= CACHE_BYTES)
     return Estimate(
         before,
         after,
@@ -84,5 +87,5 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         brief,
         lasting,
         computed[-1] if computed else None,
-        len(members) > 1 and not copied,
+        is_prepaid,
     )
