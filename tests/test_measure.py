@@ -25,6 +25,11 @@ def project_args(rows=3):
     return random((rows, 5), [(5, 4), (5, 7), (5, 2)])
 
 
+def narrow_heads():
+    """A group that "auto" merges."""
+    return random((256, 64), [(64, 2)] * 8)
+
+
 def measured(fn=project, **options):
     return jaxfuse.combine_parallel(fn, policy="measure", **options)
 
@@ -82,7 +87,7 @@ def test_it_can_overrule_a_refusal_and_decides_repeated_layers_together(clock):
 
 
 def test_with_no_time_the_cost_model_decides(clock):
-    assert count_dots(measured(time_budget=0), *project_args()) == 1
+    assert count_dots(measured(time_budget=0), *narrow_heads()) == 1
     assert clock.races == 0
 
 
@@ -185,8 +190,8 @@ def calling_back(x, weights):
     ("fn", "why"), [(printing, "effects"), (looping, "while loop"), (calling_back, "outside JAX")]
 )
 def test_what_cannot_be_measured_unseen_is_left_to_auto(clock, fn, why):
-    assert_same(measured(fn)(*project_args()), project(*project_args()))
-    report = jaxfuse.explain(measured(fn), *project_args())
+    assert_same(measured(fn)(*narrow_heads()), project(*narrow_heads()))
+    report = jaxfuse.explain(measured(fn), *narrow_heads())
     assert why in report.notes[0] and '"auto" decides' in report.notes[0]
     assert (clock.races, report.dots_after) == (0, 1)
 
