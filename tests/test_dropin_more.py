@@ -150,6 +150,7 @@ def test_checkify_sees_a_nan_inside_and_keeps_custom_derivatives():
         return (x @ gate) * lax.stop_gradient(x @ up)
 
     assert_same(through(fuse(frozen))(*gated_args()), through(frozen)(*gated_args()))
+    assert count_dots(checkify.checkify(fuse(frozen)), *gated_args()) == 1
 
 
 def test_an_interpreter_that_does_not_know_us_gets_the_program_as_written():

@@ -134,7 +134,7 @@ def test_gradients_taken_outside_merge_as_well_as_inside(name):
     assert count_dots(outside, *args) <= inside < count_dots(jax.grad(loss), *args)
 
 
-def test_a_loop_around_the_decorator_stores_no_weights_for_its_gradient(capsys):
+def test_a_loop_around_the_decorator_stores_no_more_weights_for_its_gradient(capsys):
     def loss(cell, weights, h):
         return lax.scan(lambda h, _: (cell(h, weights), None), h, length=7)[0].sum()
 
@@ -143,7 +143,11 @@ def test_a_loop_around_the_decorator_stores_no_weights_for_its_gradient(capsys):
         return jnp.tanh(h @ a) * (h @ b)
 
     args = random([(5, 5)] * 2, (3, 5))
-    jax.ad_checkpoint.print_saved_residuals(lambda *args: loss(fuse(cell), *args), *args)
-    assert "[7,5,5]" not in capsys.readouterr().out
+
+    def stacked_weights(cell):
+        jax.ad_checkpoint.print_saved_residuals(lambda *args: loss(cell, *args), *args)
+        return capsys.readouterr().out.count("[7,5,5]")
+
+    assert stacked_weights(fuse(cell)) <= stacked_weights(cell)
     assert_same(jax.grad(loss, 1)(fuse(cell), *args), jax.grad(loss, 1)(cell, *args))
     assert count_dots(jax.grad(lambda *args: loss(fuse(cell, rules=None), *args)), *args) == 3

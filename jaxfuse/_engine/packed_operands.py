@@ -58,9 +58,8 @@ def _unpacking_first(
         if index not in chains:
             values.append(graph.declare(var, Fact()))
             continue
-        whole, skip = aval(operands[index]), int(how == "sliced")
-        spec = whole.sharding.spec.update(partitions=whole.sharding.spec.partitions[skip:])
-        inner = whole.update(shape=whole.shape[skip:], sharding=whole.sharding.update(spec=spec))
+        skip = int(how == "sliced")
+        inner = compat.with_leading_axes(aval(operands[index]), (), dropped=skip)
         value: Atom = first_input.setdefault((operands[index], how), graph.new_input(inner, Fact()))
         for step, piece in chains[index]:
             value = _repeat(Builder(graph, step), step, value, skip)[piece]

@@ -25,12 +25,6 @@ class Program:
         # What has been worked out from it: rewrites by setting, and a compiled form.
         self.derived: dict[Any, Any] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        # `checkify` reads the `call_jaxpr` of a primitive that it does not know as a jaxpr.
-        if name in ("constvars", "invars", "outvars", "eqns", "debug_info", "effects"):
-            return getattr(self.source, name)
-        raise AttributeError(name)
-
     def __repr__(self) -> str:
         return "<as written>"
 

@@ -15,7 +15,7 @@ from jaxfuse._base.compat import Jaxpr, Spec
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
-from jaxfuse._graph.graph import explicit_spec
+from jaxfuse._graph.graph import explicit_spec, partition_spec
 
 FOREIGN_CODE = (
     "callback",
@@ -96,7 +96,7 @@ def _sharding(value: Any, spec: Spec, setting: Setting) -> jax.NamedSharding | N
         return None
     devices = np.reshape(jax.devices()[: math.prod(sizes.values())], tuple(sizes.values()))
     mesh = jax.sharding.Mesh(devices, tuple(sizes), None if typed.empty else typed.axis_types)
-    return jax.NamedSharding(mesh, jax.P(*(names or None for names in spec)))
+    return jax.NamedSharding(mesh, partition_spec(spec))
 
 
 def _is_foreign(eqn: JaxprEqn) -> bool:

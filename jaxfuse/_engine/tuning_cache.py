@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import re
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ import jax
 import platformdirs
 from jax.extend.core import Var, jaxprs_in_params
 from jaxfuse._base.compat import Jaxpr, aval
+from jaxfuse._base.files import write_atomically
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
@@ -83,11 +83,8 @@ def store(key: str, answers: Answers) -> None:
         return
     try:
         place.mkdir(parents=True, exist_ok=True)
-        # Readers and rival writers see a whole file or none.
-        with tempfile.TemporaryDirectory(dir=place) as scratch:
-            draft = Path(scratch, "entry")
-            draft.write_text(json.dumps({"format": FORMAT, "answers": answers}, indent=1))
-            draft.replace(place / f"{key}.json")
+        entry = {"format": FORMAT, "answers": answers}
+        write_atomically(place / f"{key}.json", json.dumps(entry, indent=1))
     except OSError as error:
         advice = "Set JAXFUSE_CACHE_DIR to a folder that can be written, or to 'off'."
         warnings.warn(f"jaxfuse cannot keep its measurements ({error}). {advice}", stacklevel=1)

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, Shape, Spec, aval
 from jaxfuse._graph import sharding
-from jaxfuse._graph.graph import Graph, Refusal, explicit_spec, identity, new_eqn
+from jaxfuse._graph.graph import Graph, Refusal, explicit_spec, identity, new_eqn, partition_spec
 
 
 def shape(atom: Atom) -> Shape:
@@ -28,7 +28,7 @@ def inserted(items: Sequence[Any], index: int, new: Any) -> tuple[Any, ...]:
 def named_sharding(like: Atom, spec: Spec) -> Any:
     """`spec` on the mesh of `like`, as an equation's parameter."""
     mesh = aval(like).sharding.mesh
-    return jax.NamedSharding(mesh, jax.P(*(names or None for names in spec))) if any(spec) else None
+    return jax.NamedSharding(mesh, partition_spec(spec)) if any(spec) else None
 
 
 class Builder:

@@ -268,9 +268,13 @@ def _spec_of_type(value: Any) -> Spec:
     return spec_of(value.sharding.spec, value.ndim) if hasattr(value, "sharding") else ()
 
 
-def spec_of(partition_spec: Any, rank: int) -> Spec:
-    entries = [*partition_spec.partitions, *[None] * rank][:rank]
+def spec_of(partitioning: Any, rank: int) -> Spec:
+    entries = [*partitioning.partitions, *[None] * rank][:rank]
     return tuple(e if isinstance(e, tuple) else (e,) if isinstance(e, str) else () for e in entries)
+
+
+def partition_spec(spec: Spec) -> Any:
+    return jax.P(*(names or None for names in spec))
 
 
 def new_eqn(

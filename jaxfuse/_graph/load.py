@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, Var, primitives
+from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr
 from jaxfuse._base.options import Options
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
-from jaxfuse._graph.graph import Fact, Graph, Refusal, new_eqn
+from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.primitives import CONTRACTIONS, IDENTITIES, VIEWS
 
 OUR_CALL = "combine_parallel"
@@ -43,10 +43,7 @@ class Loader:
         body = compat.opened(jaxpr)
         values: dict[Var, Atom] = dict(zip(body.invars, inputs, strict=True))
         for var, constant in zip(body.constvars, getattr(jaxpr, "consts", ())):
-            # Held in the graph as a literal, behind a variable that dots can share.
-            literal = Literal(constant, var.aval)
-            eqn = new_eqn(call or body.eqns[0], primitives.stop_gradient_p, [literal], {})
-            values[var] = graph.add(eqn)[0]
+            values[var] = graph.add(compat.holding(Var(var.aval), constant))[0]
         kept_whole = self._kept_whole(body.eqns)
         for eqn in body.eqns:
             operands = [values[x] if isinstance(x, Var) else x for x in eqn.invars]
@@ -75,7 +72,7 @@ class Loader:
         elif name == "jit" and compat.is_plain_jit(eqn):
             body = params["jaxpr"]
         elif name == OUR_CALL and params["options"].same_as(self.options):
-            body = params["call_jaxpr"].source
+            body = params["program"].source
         elif name == "remat2" and not (params["differentiated"] and params["prevent_cse"]):
             body = params["jaxpr"]
         else:

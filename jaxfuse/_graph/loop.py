@@ -69,10 +69,7 @@ class Loop:
 
     def for_all_steps(self, inner: Atom) -> Var:
         """A variable, not yet defined, for the values that `inner` takes."""
-        value = aval(inner)
-        spec = value.sharding.spec.update(partitions=(None, *value.sharding.spec.partitions))
-        shape = (self.steps, *value.shape)
-        var = Var(value.update(shape=shape, sharding=value.sharding.update(spec=spec)))
+        var = Var(compat.with_leading_axes(aval(inner), (self.steps,)))
         known = self.body.spec(inner)
         self.outer.specs[var] = None if known is None else ((), *known)
         return var

@@ -5,13 +5,13 @@ import functools
 import inspect
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import jax
+from jaxfuse._base.files import write_atomically
 from jaxfuse._base.report import Report
 from jaxfuse._packing.layout import Leaf, Pack, Part
 from jaxfuse._packing.tree import Tree, check_leaves, describe
@@ -33,11 +33,7 @@ def write(
     target = Path(path).expanduser()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {target}: make the folder {target.parent} first.")
-    # A failure leaves any earlier file as it was.
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        draft = Path(scratch, "plan")
-        draft.write_text(json.dumps(content) + "\n")
-        draft.replace(target)
+    write_atomically(target, json.dumps(content) + "\n")
 
 
 def read(path: PathLike, fn: Callable[..., Any], params: Any) -> tuple[Tree, list[Pack], Report]:

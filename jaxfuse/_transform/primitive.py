@@ -32,11 +32,7 @@ class _Call(core.Primitive):
     multiple_results = True
 
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
-        if "subfuns" in params:
-            # `checkify` hands us the program with its checks added.
-            with core.set_current_trace(trace):
-                return call(lambda: params["subfuns"][0].call_wrapped(*args), params["options"])
-        program, kind = params["call_jaxpr"], compat.trace_kind(trace)
+        program, kind = params["program"], compat.trace_kind(trace)
         if kind == "stranger" or (kind == "rules" and program.has_state):
             with core.set_current_trace(trace):
                 return compat.evaluate(program.source, *args)
@@ -61,7 +57,7 @@ def params_for(program: Program, options: Options, preview: bool = False) -> dic
     shown = program.source
     if preview and options.policy != "measure" and not _suspended.get():
         shown = _optimised(program, options, setting.from_types(program, options))
-    return {"jaxpr": compat.closed(shown), "call_jaxpr": program, "options": options}
+    return {"jaxpr": compat.closed(shown), "program": program, "options": options}
 
 
 def call(
@@ -115,14 +111,13 @@ def _optimised(program: Program, options: Options, known: Setting) -> Jaxpr:
 
 
 @call_p.def_effectful_abstract_eval
-def _abstract_eval(*_: Any, call_jaxpr: Program, **__: Any) -> Any:
-    source = call_jaxpr.source
-    return [var.aval for var in source.outvars], call_jaxpr.outer_effects
+def _abstract_eval(*_: Any, program: Program, **__: Any) -> Any:
+    return [var.aval for var in program.source.outvars], program.outer_effects
 
 
 @call_p.def_impl
 def _run(*args: Any, **params: Any) -> Any:
-    program = params["call_jaxpr"]
+    program = params["program"]
     if jax.config.jax_disable_jit:
         return compat.evaluate(program.source, *args)
     return program.derived.setdefault("jit", jax.jit(functools.partial(call_p.bind, **params)))(
@@ -130,13 +125,11 @@ def _run(*args: Any, **params: Any) -> Any:
     )
 
 
-def _lower(context: Any, *args: Any, call_jaxpr: Program, options: Options, **_: Any) -> Any:
-    jaxpr = call_jaxpr.source
+def _lower(context: Any, *args: Any, program: Program, options: Options, **_: Any) -> Any:
+    jaxpr = program.source
     if not _suspended.get():
-        jaxpr = _optimised(
-            call_jaxpr, options, setting.from_lowering(call_jaxpr, options, context, args)
-        )
-    if call_jaxpr.has_state:
+        jaxpr = _optimised(program, options, setting.from_lowering(program, options, context, args))
+    if program.has_state:
         # Tracing again is the one public way to have JAX turn refs into values.
         return mlir.lower_fun(functools.partial(compat.evaluate, jaxpr))(context, *args)
     return compat.lower_in_place(context, jaxpr, args)

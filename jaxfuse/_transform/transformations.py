@@ -20,36 +20,34 @@ from jaxfuse._engine.rewrite import checkpoints_a_loop
 from jaxfuse._transform.primitive import call, call_p, params_for
 
 
-def _jvp(primals: Any, tangents: Any, *, call_jaxpr: Program, options: Options, **_: Any) -> Any:
+def _jvp(primals: Any, tangents: Any, *, program: Program, options: Options, **_: Any) -> Any:
     zeros: list[Any] = []
 
     def differentiated() -> Any:
         results, changes = ad.primitive_jvps[jit_p](
-            primals, tangents, **compat.jit_params(call_jaxpr.source)
+            primals, tangents, **compat.jit_params(program.source)
         )
         zeros.extend(change if type(change) is ad.Zero else None for change in changes)
         return results, [change for change in changes if type(change) is not ad.Zero]
 
-    results, changes = call(differentiated, options, bucketed=call_jaxpr.bucketed)
+    results, changes = call(differentiated, options, bucketed=program.bucketed)
     return results, _filled(zeros, changes)
 
 
-def _batch(
-    axis: Any, args: Any, axes: Any, *, call_jaxpr: Program, options: Options, **_: Any
-) -> Any:
+def _batch(axis: Any, args: Any, axes: Any, *, program: Program, options: Options, **_: Any) -> Any:
     result_axes: list[Any] = []
 
     def batched() -> Any:
         rule = batching.fancy_primitive_batchers[jit_p]
-        results, out = rule(axis, args, axes, **compat.jit_params(call_jaxpr.source))
+        results, out = rule(axis, args, axes, **compat.jit_params(program.source))
         result_axes.extend(out)
         return list(results)
 
-    return call(batched, options, bucketed=call_jaxpr.bucketed), result_axes
+    return call(batched, options, bucketed=program.bucketed), result_axes
 
 
 def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
-    program, options = params["call_jaxpr"], params["options"]
+    program, options = params["program"], params["options"]
     unknown = [tracer for tracer in tracers if not tracer.is_known()]
     if not unknown:
         return trace.default_process_primitive(call_p, tracers, params)
@@ -68,10 +66,10 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
     return _filled(results, trace.default_process_primitive(call_p, [*residuals, *unknown], later))
 
 
-def _transpose(cotangents: Any, *args: Any, call_jaxpr: Program, options: Options, **_: Any) -> Any:
+def _transpose(cotangents: Any, *args: Any, program: Program, options: Options, **_: Any) -> Any:
     # A zero cotangent must stay symbolic: multiplied out, it would turn an infinity into NaN.
     nonzero = [type(cotangent) is not ad.Zero for cotangent in cotangents]
-    source, used = pe.dce_jaxpr(call_jaxpr.source, nonzero)
+    source, used = pe.dce_jaxpr(program.source, nonzero)
     needed = [i for i, is_used in enumerate(used) if is_used]
     linear = [i for i in needed if ad.is_undefined_primal(args[i])]
 
@@ -80,18 +78,24 @@ def _transpose(cotangents: Any, *args: Any, call_jaxpr: Program, options: Option
 
     def backward() -> dict[int, Any]:
         transposed = jax.linear_transpose(
-            forward, {i: call_jaxpr.source.invars[i].aval for i in linear}
+            forward, {i: program.source.invars[i].aval for i in linear}
         )
         return transposed([ct for ct, is_live in zip(cotangents, nonzero) if is_live])[0]
 
-    gradients = call(backward, options, bucketed=call_jaxpr.bucketed) if linear else {}
+    gradients = call(backward, options, bucketed=program.bucketed) if linear else {}
     return [gradients.get(i) for i in range(len(args))]
+
+
+def _checkify(*args: Any, program: Program, options: Options, **_: Any) -> Any:
+    rule = compat.checkify_rules()[jit_p]
+    checked = functools.partial(rule, *args, **compat.jit_params(program.source))
+    return call(checked, options, bucketed=program.bucketed)
 
 
 def _like_jit(rules: dict[Any, Callable[..., Any]], *args: Any) -> Any:
     """Apply one of `jit`'s rules from equation to equations."""
     *others, eqn = args
-    program, options = eqn.params["call_jaxpr"], eqn.params["options"]
+    program, options = eqn.params["program"], eqn.params["options"]
     as_jit = eqn.replace(primitive=jit_p, params=compat.jit_params(program.source))
 
     def ours(result: Any) -> Any:
@@ -124,5 +128,6 @@ def register() -> None:
     ad.primitive_transposes[call_p] = _transpose
     batching.fancy_primitive_batchers[call_p] = _batch
     pe.custom_partial_eval_rules[call_p] = _partial_eval
+    compat.checkify_rules()[call_p] = _checkify
     for rules in pe.dce_rules, pe.partial_eval_jaxpr_custom_rules:
         rules[call_p] = functools.partial(_like_jit, rules)

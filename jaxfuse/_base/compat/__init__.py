@@ -14,6 +14,7 @@ from jaxfuse._base.compat.jaxprs import (
     default_params,
     evaluate,
     evaluate_dim,
+    holding,
     is_sharding_error,
     is_state,
     observable,
@@ -26,9 +27,11 @@ from jaxfuse._base.compat.jaxprs import (
     trace,
     trace_closed,
     trace_kind,
+    with_leading_axes,
 )
 from jaxfuse._base.compat.jit import (
     INLINE,
+    checkify_rules,
     is_jitted,
     is_plain_jit,
     jit_options,
@@ -51,6 +54,7 @@ __all__ = [
     "Shape",
     "Spec",
     "aval",
+    "checkify_rules",
     "closed",
     "constants_as_inputs",
     "contains",
@@ -58,6 +62,7 @@ __all__ = [
     "default_params",
     "evaluate",
     "evaluate_dim",
+    "holding",
     "is_jitted",
     "is_plain_jit",
     "is_sharding_error",
@@ -79,5 +84,6 @@ __all__ = [
     "trace",
     "trace_closed",
     "trace_kind",
+    "with_leading_axes",
     "without_outer_jit",
 ]

@@ -70,14 +70,15 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Jaxpr, list[Any], Any]:
 def trace_closed(fn: Callable[..., Any], types: Sequence[Any]) -> Jaxpr:
     """The open jaxpr of a flat function, with its constants held inside it as literals."""
     jaxpr, consts, _ = trace(fn, *types)
-    held = [
-        core.new_jaxpr_eqn(
-            [Literal(value, var.aval)], [var], core.primitives.stop_gradient_p, {}, set()
-        )
-        for var, value in zip(jaxpr.invars, consts)
-    ]
+    held = map(holding, jaxpr.invars, consts)
     inputs = jaxpr.invars[len(consts) :]
     return rebuilt(jaxpr, inputs, jaxpr.outvars, [*held, *jaxpr.eqns], jaxpr.effects)
+
+
+def holding(var: Var, constant: Any) -> JaxprEqn:
+    """An equation that makes `var` a constant. Unlike a literal, it can be a shared operand."""
+    literal = Literal(constant, var.aval)
+    return core.new_jaxpr_eqn([literal], [var], core.primitives.stop_gradient_p, {}, set())
 
 
 def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
@@ -101,7 +102,7 @@ def count_eqns(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool], as_written: bo
     """How many equations match, at any depth. A body counts once for each place that calls it."""
 
     def bodies(eqn: JaxprEqn) -> Iterable[Jaxpr]:
-        source = getattr(eqn.params.get("call_jaxpr"), "source", None) if as_written else None
+        source = getattr(eqn.params.get("program"), "source", None) if as_written else None
         return core.jaxprs_in_params(eqn.params) if source is None else [source]
 
     @functools.cache
@@ -113,7 +114,24 @@ def count_eqns(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool], as_written: bo
 
 
 def contains(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool]) -> bool:
-    return count_eqns(jaxpr, matches) > 0
+    """Whether an equation matches, at any depth."""
+    pending, seen = [opened(jaxpr)], set()
+    while pending:
+        eqns = pending.pop().eqns
+        if any(map(matches, eqns)):
+            return True
+        bodies = {body for eqn in eqns for body in core.jaxprs_in_params(eqn.params)} - seen
+        seen |= bodies
+        pending += bodies
+    return False
+
+
+def with_leading_axes(value: Any, sizes: Shape, dropped: int = 0) -> Any:
+    """An array type with unsharded axes of `sizes` in place of its first `dropped` ones."""
+    spec = value.sharding.spec
+    spec = spec.update(partitions=(*[None] * len(sizes), *spec.partitions[dropped:]))
+    shape = (*sizes, *value.shape[dropped:])
+    return value.update(shape=shape, sharding=value.sharding.update(spec=spec))
 
 
 @functools.cache

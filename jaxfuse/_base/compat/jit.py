@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.experimental import checkify
 from jax.experimental.layout import Format
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat.jaxprs import Jaxpr, closed, constants_as_inputs, default_params, opened
@@ -55,6 +56,11 @@ def jit_params(jaxpr: Jaxpr) -> dict[str, Any]:
     for name in "out_shardings", "out_layouts":
         params[name] *= len(jaxpr.outvars)
     return params
+
+
+def checkify_rules() -> dict[Any, Callable[..., Any]]:
+    """`checkify`'s rule for each primitive. It has no other way to look inside a call."""
+    return checkify.checkify.__globals__["error_checks"]
 
 
 def _jitted_negation(x: Any) -> Any:
