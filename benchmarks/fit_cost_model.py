@@ -15,7 +15,7 @@ import random
 import statistics
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ KINDS = [
     "sum",
     "stack",
     "layout",
+    "packed",
     "conv",
     "conv_sum",
     "conv_gradients",
@@ -62,20 +63,24 @@ def draw_case(rng: random.Random) -> Case:
         if kind in ("inputs", "gradients", "sum"):
             m, k, n = {"inputs": (n, k, max(m, 16)), "gradients": (k, m, n), "sum": (m, n, k)}[kind]
         elif kind == "layout":
-            count, m, k, n = 1, size(2, 256), size(128, 2048), size(128, 2048)
+            count, m, k, n = 1, size(1, 256), size(128, 2048), size(128, 2048)
+        elif kind == "packed":
+            m, k, n = size(1, 64), size(128, 2048), size(128, 2048)
         elif kind.startswith("conv"):
             count, m, k, n = min(count, 6), size(7, 48), size(8, 256), size(4, 128)
         window, transposed = rng.choice([1, 3]), rng.random() < 0.3
         rows, depth = (2 * m * m, k * window**2) if kind.startswith("conv") else (m, k)
         stored = count * (rows * k + depth * n + rows * n)
-        if count * rows * depth * n < MOST_MULTIPLIES and stored < MOST_ELEMENTS:
+        if count * rows * depth * n < MOST_MULTIPLIES and stored < MOST_ELEMENTS * (
+            1 + (kind == "packed")
+        ):
             return dict(kind=kind, count=count, m=m, k=k, n=n, window=window, transposed=transposed)
 
 
 def program(case: Case) -> tuple[Callable[..., Any], list[Any], str]:
     """The function, the shapes of its arguments, and the rule that merges it."""
     kind, count, m, k, n = (case[name] for name in ("kind", "count", "m", "k", "n"))
-    flip = case["transposed"] or kind == "layout"
+    flip = case["transposed"] or kind in ("layout", "packed")
     x, w = (m, k), (n, k) if flip else (k, n)
     product: Callable[..., Any] = (lambda x, w: x @ w.T) if flip else jnp.matmul
     if kind == "gradients":
@@ -97,6 +102,8 @@ def program(case: Case) -> tuple[Callable[..., Any], list[Any], str]:
     def each(xs: list[Any], ws: list[Any]) -> list[Any]:
         return [product(xs[i % len(xs)], ws[i % len(ws)]) for i in range(count)]
 
+    if kind == "packed":
+        return partial(in_turn, product), [[x], [w] * count], "layout"
     if kind.endswith("sum"):
         return lambda xs, ws: jnp.abs(sum(each(xs, ws))), [[x] * count, [w] * count], "sum"
     xs, ws = count if kind in ("inputs", "stack") else 1, 1 if kind == "inputs" else count
@@ -105,9 +112,13 @@ def program(case: Case) -> tuple[Callable[..., Any], list[Any], str]:
     return lambda xs, ws: [jnp.abs(y) for y in each(xs, ws)], [[x] * xs, [w] * ws], rule
 
 
-class _Everything(dict[str, bool]):
-    def get(self, key: Any, default: Any = None) -> Any:
-        return True
+def in_turn(product: Callable[..., Any], xs: list[Any], ws: list[Any]) -> Any:
+    """Layer after layer, as in decoding."""
+    (x,) = xs
+    for w in ws:
+        y = jnp.abs(product(x, w))
+        x = jnp.tanh(x + y[:, :1])
+    return y
 
 
 def versions(case: Case) -> list[Any]:
@@ -115,15 +126,20 @@ def versions(case: Case) -> list[Any]:
     fn, shapes, rule = program(case)
     args = [[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in side] for side in shapes]
     source = compat.trace(fn, *args)[0]
-    planner = Planner(Options(rules=frozenset([rule])), answers=_Everything())
-    return [source, rewrite(source, Setting((Fact(),) * len(source.invars)), planner)]
+    planner = Planner(Options(rules=frozenset([rule])), otherwise=True)
+    merged = rewrite(source, Setting((Fact(),) * len(source.invars)), planner)
+    if case["kind"] == "packed":
+        # As written, the weights are stored input first.
+        turned = [jax.ShapeDtypeStruct(w.shape[::-1], w.dtype) for w in args[1]]
+        source = compat.trace(partial(in_turn, jnp.matmul), args[0], turned)[0]
+    return [source, merged]
 
 
 def work_of(jaxpr: Any) -> Counter[str]:
     graph = Loader(Options()).load(jaxpr, [Fact()] * len(jaxpr.invars), None)
     total: Counter[str] = Counter()
     for eqn in graph.eqns:
-        total.update(Meter(graph, ANY_SIZES[0], machine_for("cpu")).work(eqn))
+        total.update(Meter(graph, ANY_SIZES[0], machine_for("cpu"), graph).work(eqn))
     return total
 
 
@@ -133,9 +149,15 @@ def sweep(path: Path, cases: int, seed: int) -> None:
         for _ in range(cases):
             case = draw_case(rng)
             jaxprs = versions(case)
-            args = [jax.device_put(np.resize(noise, var.aval.shape)) for var in jaxprs[0].invars]
-            calls = [partial(jax.jit(partial(compat.evaluate, jaxpr)), *args) for jaxpr in jaxprs]
-            before, after = timing.race(calls, rounds=7)
+            inputs = cache(lambda _, shape: jax.device_put(np.resize(noise, shape)))
+            calls = [
+                partial(
+                    jax.jit(partial(compat.evaluate, jaxpr)),
+                    *(inputs(index, var.aval.shape) for index, var in enumerate(jaxpr.invars)),
+                )
+                for jaxpr in jaxprs
+            ]
+            before, after = timing.race(calls, 7)
             case |= {
                 "seconds": statistics.median(before),
                 "speedup": timing.speedup(before, after)[1],
@@ -177,7 +199,12 @@ def check(paths: list[Path]) -> None:
     for case, _, _ in read(paths):
         fn, shapes, rule = program(case)
         args = [[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in side] for side in shapes]
-        report = jaxfuse.explain(jaxfuse.combine_parallel(fn, rules=rule), *args)
+        if case["kind"] == "packed":
+            turned = [jax.ShapeDtypeStruct(w.shape[::-1], w.dtype) for w in args[1]]
+            fn = jaxfuse.combine_parallel(lambda ws, xs: in_turn(jnp.matmul, xs, ws), rules=rule)
+            report = jaxfuse.explain(jaxfuse.prepack(fn, turned, args[0]))
+        else:
+            report = jaxfuse.explain(jaxfuse.combine_parallel(fn, rules=rule), *args)
         outcomes.append((any(group.merged for group in report.groups), case))
     chosen = [case["speedup"] if merged else 1.0 for merged, case in outcomes]
     always = [case["speedup"] for _, case in outcomes]

@@ -1,20 +1,23 @@
 """The "measure" policy and its cache. A scripted clock stands in for the real one."""
 
+import itertools
 import json
 import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import jaxfuse
+import numpy as np
 import pytest
 from checks import assert_same, random
 from counting import count_dots
 from jax import lax
 from jaxfuse._base import timing
-from jaxfuse._engine import tuning_cache
+from jaxfuse._engine import tuning, tuning_cache
 
 
 def project(x, weights):
@@ -38,19 +41,21 @@ class Clock:
     """Times a compiled program by its number of dots, and counts the races."""
 
     def __init__(self):
-        self.races = 0
+        self.races = self.rounds_run = 0
         self.seconds_by_dots = lambda dots: dots
 
-    def race(self, calls, rounds, agree):
+    def rounds(self, calls, agree):
         self.races += 1
-        texts = [call.func.as_text() for call in calls]
-        return [[self.seconds_by_dots(text.count(" dot("))] * rounds for text in texts]
+        counts = [call.func.as_text().count(" dot(") for call in calls]
+        while True:
+            self.rounds_run += 1
+            yield [self.seconds_by_dots(count) for count in counts]
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(timing, "race", clock.race)
+    monkeypatch.setattr(timing, "rounds", clock.rounds)
     return clock
 
 
@@ -72,6 +77,21 @@ def test_the_faster_program_is_kept(clock, seconds, dots):
     clock.seconds_by_dots = seconds
     assert_same(measured()(*project_args()), project(*project_args()))
     assert count_dots(measured(), *project_args()) == dots
+
+
+@pytest.mark.parametrize(("gain", "dots"), [(1.07, 1), (1.0, 3)])
+def test_a_small_gain_is_told_from_larger_noise(clock, gain, dots):
+    noise = np.random.default_rng(0)
+    clock.seconds_by_dots = lambda dots: (gain if dots > 1 else 1) * noise.lognormal(0, 0.1)
+    assert count_dots(measured(rules="shared"), *project_args()) == dots
+
+
+def test_a_race_that_stays_unclear_ends_within_the_budget(clock, monkeypatch):
+    noise = itertools.cycle([1, 2, 2, 1])
+    clock.seconds_by_dots = lambda dots: next(noise)
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: 2 * clock.rounds_run))
+    assert count_dots(measured(time_budget=30), *project_args()) == 3
+    assert 0 < 2 * clock.rounds_run <= 30
 
 
 def test_it_can_overrule_a_refusal_and_decides_repeated_layers_together(clock):

@@ -1,9 +1,10 @@
 """Time programs against each other on a noisy machine."""
 
+import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +13,10 @@ Call = Callable[[], Any]
 SLICE_SECONDS = 0.005
 
 
-def race(
-    calls: Sequence[Call], rounds: int, agree: Callable[[Any], Any] = lambda value: value
-) -> list[list[float]]:
-    """Seconds per call, for each call in each round.
+def rounds(
+    calls: Sequence[Call], agree: Callable[[Any], Any] = lambda value: value
+) -> Iterator[list[float]]:
+    """Round after round, the seconds that each call takes.
 
     A round gives each a short slice, in shuffled order, so that drift and cache state favour none.
     Processes that run a program together pass every number that steers them through `agree`.
@@ -23,14 +24,19 @@ def race(
     for call in calls:
         _seconds(call, 1)
     first = agree([_seconds(call, 1) for call in calls])
-    times: list[list[float]] = [[] for _ in calls]
     shuffler = random.Random(0)
-    for _ in range(rounds):
+    while True:
+        times = [0.0] * len(calls)
         for index in shuffler.sample(range(len(calls)), len(calls)):
             if first[index] < 4 * SLICE_SECONDS:
                 _seconds(calls[index], 1)
-            times[index].append(_seconds(calls[index], max(1, int(SLICE_SECONDS / first[index]))))
-    return agree(times)
+            times[index] = _seconds(calls[index], max(1, int(SLICE_SECONDS / first[index])))
+        yield agree(times)
+
+
+def race(calls: Sequence[Call], count: int) -> list[tuple[float, ...]]:
+    """For each call, its seconds in each of `count` rounds."""
+    return list(zip(*itertools.islice(rounds(calls), count)))
 
 
 def speedup(before: Sequence[float], after: Sequence[float]) -> tuple[float, float, float]:
@@ -39,6 +45,13 @@ def speedup(before: Sequence[float], after: Sequence[float]) -> tuple[float, flo
         [b / a for b, a in zip(before, after)], method="inclusive"
     )
     return low, middle, high
+
+
+def median_speedup(before: Sequence[float], after: Sequence[float]) -> tuple[float, float, float]:
+    """The median ratio, between the ends of its 95% confidence interval (a box plot's notch)."""
+    low, middle, high = speedup(before, after)
+    error = 1.57 * (high - low) / len(before) ** 0.5
+    return middle - error, middle, middle + error
 
 
 def _seconds(call: Call, repeats: int) -> float:

@@ -1,4 +1,4 @@
-"""Seconds per unit of each kind of work, by platform. `work.py` says what the units are."""
+"""Seconds per unit of each kind of work, by platform. `work.py` counts the units."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,34 +6,47 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Machine:
+    # A kind that is left out is free, or hidden behind another.
     seconds: Mapping[str, float]
     # The speed-up that an estimate must reach, to cover its own error.
     margin: float
     measured: bool
 
     def time(self, work: Mapping[str, float]) -> float:
-        return sum(self.seconds[kind] * amount for kind, amount in work.items())
+        return sum(self.seconds.get(kind, 0) * amount for kind, amount in work.items())
 
 
-# Fitted by `python -m benchmarks.fit_cost_model`. The sweep says little about three, which are set
-# with caution: "transpose" as a copy, "stream_across" at half its fit, and "collective" by guess.
+# Fitted by `python -m benchmarks.fit_cost_model`. Its sweep says little about three: we timed
+# "wide_transpose" before loops and "uncached_stream" in decoding, and "collective" is a guess.
 CPU = Machine(
     {
-        "kernel": 3.9e-06,
-        "dot": 2.2e-06,
-        "multiply": 2.5e-11,
-        "stream": 1.3e-10,
-        "stream_across": 7e-11,
-        "left": 1.3e-10,
-        "left_transposed": 1.9e-10,
-        "right": 3.7e-10,
-        "result": 5.3e-10,
-        "conv_multiply": 4.5e-11,
-        "patch": 5.9e-10,
-        "copy": 4.9e-10,
-        "transpose": 4.9e-10,
-        "elementwise": 2.5e-11,
+        # Each launch, and each wait for other threads or devices.
+        "kernel": 3.7e-06,
+        "dot": 2.4e-06,
+        "handover": 8.6e-06,
         "collective": 2e-5,
+        # Each multiplication, and what some kinds cost on top.
+        "multiply": 2.8e-11,
+        "strided_multiply": 4e-12,
+        "thin_multiply": 6.7e-12,
+        # The same, where a matrix meets a vector.
+        "stream": 1e-10,
+        "turned_stream": 5.5e-10,
+        "uncached_stream": 2e-11,
+        # Each entry of a dot's operands and result.
+        "repack": 2.9e-10,
+        "walk": 1.6e-10,
+        "uncached": 1.2e-10,
+        "turned_left": 3.7e-10,
+        "result": 5e-10,
+        # Each entry, and each run of channels, that a convolution gathers.
+        "patch": 1.8e-10,
+        "patch_run": 4.3e-09,
+        # Each entry of any other result.
+        "copy": 4e-10,
+        "transpose": 2.8e-10,
+        "wide_transpose": 2e-9,
+        "elementwise": 2.1e-11,
     },
     margin=1.2,
     measured=True,
@@ -43,12 +56,9 @@ CPU = Machine(
 # 1 TB/s. The margin leaves only merges that replace many small launches with few.
 _PER_ELEMENT = 4e-12
 ACCELERATOR = Machine(
-    dict.fromkeys(("kernel", "dot"), 4e-6)
-    | dict.fromkeys(("multiply", "conv_multiply"), 5e-14)
-    | dict.fromkeys(("stream", "left", "right", "result", "elementwise"), _PER_ELEMENT)
-    | dict.fromkeys(("copy", "transpose"), 4 * _PER_ELEMENT)
-    | dict.fromkeys(("left_transposed", "patch", "stream_across"), 0.0)
-    | {"collective": 1e-5},
+    {"kernel": 4e-6, "dot": 4e-6, "collective": 1e-5, "multiply": 5e-14}
+    | dict.fromkeys(("read", "result", "elementwise"), _PER_ELEMENT)
+    | dict.fromkeys(("copy", "transpose", "wide_transpose"), 4 * _PER_ELEMENT),
     margin=2.0,
     measured=False,
 )

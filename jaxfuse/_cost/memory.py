@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from jax.extend.core import Var
 from jaxfuse._cost.proposal import Estimate
 from jaxfuse._cost.work import Meter
 from jaxfuse._graph.primitives import LIGHT
@@ -31,14 +30,10 @@ def _peak_bytes(meter: Meter) -> int:
     for index, eqn in enumerate(graph.eqns):
         for var in () if eqn.primitive.name in LIGHT else eqn.outvars:
             users = graph.users.get(var, ())
-            if users and None not in users and _is_array(var):
+            if users and None not in users:
                 size = meter.bytes([var])
                 held += size
                 freed[max(graph.position[user] for user in users if user)] += size
         peak = max(peak, held)
         held -= freed.pop(index, 0)
     return peak
-
-
-def _is_array(var: Var) -> bool:
-    return hasattr(var.aval, "dtype")

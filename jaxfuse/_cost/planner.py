@@ -44,7 +44,7 @@ class Offer:
 
 
 class Planner:
-    """`answers` overrules the cost model, by a decision's name or kind."""
+    """The cost model yields to `answers`, by a decision's name or kind, then to `otherwise`."""
 
     def __init__(
         self,
@@ -52,9 +52,10 @@ class Planner:
         sizes: Sequence[Sizes] = ANY_SIZES,
         answers: Mapping[str, bool] | None = None,
         explaining: bool = False,
+        otherwise: bool | None = None,
     ) -> None:
         self.options, self.sizes, self.explaining = options, sizes, explaining
-        self.answers = {} if answers is None else answers
+        self.answers, self.otherwise = answers or {}, otherwise
         self.machine = machine_for(options.platform or jax.default_backend())
         self.groups: list[Group] = []
         self.decisions: list[Decision] = []
@@ -64,7 +65,7 @@ class Planner:
         self._counts: Counter[str] = Counter()
 
     def start(self, program: Graph) -> None:
-        self._meters = [Meter(program, size, self.machine) for size in self.sizes]
+        self._meters = [Meter(program, size, self.machine, program) for size in self.sizes]
         self._budget = MemoryBudget(self._meters[0])
 
     def uses(self, rule: str) -> bool:
@@ -169,7 +170,7 @@ class Planner:
         self._counts[label] += 1
         name = f"{label}, number {self._counts[label]}"
         kind = f"{label}, {[[shape(x) for x in eqn.invars] for eqn in offer.members]}"
-        answer = self.answers.get(name, self.answers.get(kind))
+        answer = self.answers.get(name, self.answers.get(kind, self.otherwise))
         # A layout is no merge: there is nothing to force, only a faster and a slower way.
         if policy == "always" and rule != "layout":
             merged, reason = True, 'The policy is "always".'

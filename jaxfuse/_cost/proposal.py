@@ -13,6 +13,8 @@ from jaxfuse._graph.primitives import CONTRACTIONS, JOINS
 # Members this many equations apart, on average, are in different layers.
 FAR_APART = 64
 CACHE_BYTES = 2**20
+# A merge counts as hoisted if what it copies once is this many times what it copies at each step.
+HOISTED_SHARE = 8
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Estimate:
     brief_bytes: int
     lasting_bytes: int
     main: JaxprEqn | None
-    # Whether its operands are joined without a copy: they are packed, or were never apart.
+    # Whether its joins cost next to nothing: they are packed, hoisted, or undo a split.
     is_prepaid: bool
 
     @property
@@ -68,7 +70,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     copies = [eqn for eqn in joins if graph.reuse_of(eqn.invars) < math.inf]
     dots = [eqn for eqn in added if eqn.primitive.name in CONTRACTIONS]
     # The compiler is free to start on arguments at once, for every layer.
-    early = [eqn for eqn in copies if all(graph.is_given(x) for x in eqn.invars)]
+    early = {eqn for eqn in copies if all(graph.is_given(x) for x in eqn.invars)}
     lasting = meter.bytes([*(eqn.outvars[0] for eqn in early), *proposal.stored])
     brief = meter.bytes(eqn.outvars[0] for eqn in copies if eqn not in early)
     if len(proposal.replacements) > 1:
@@ -79,7 +81,12 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     computed = [eqn for eqn in added if eqn.primitive is members[0].primitive]
     copied = meter.bytes([*(eqn.outvars[0] for eqn in copies), *proposal.stored])
     # Packing is a choice, and a result that outgrows the cache can cost more than a join saves.
-    is_prepaid = len(members) > 1 and not copied and (not joins or brief + lasting <= CACHE_BYTES)
+    is_free = not copied and (not joins or brief + lasting <= CACHE_BYTES)
+    # A join that leaves a loop is as good as packed, but a wider weight has a longer stride.
+    each_step = meter.bytes(eqn.outvars[0] for eqn in copies if graph.reuse_of(eqn.invars) == 1)
+    strides = any(meter.work(eqn).get("strided_multiply") for eqn in dots)
+    is_hoisted = each_step * HOISTED_SHARE < copied and not strides
+    is_prepaid = len(members) > 1 and (is_free or (is_hoisted and brief <= CACHE_BYTES))
     return Estimate(
         before,
         after,

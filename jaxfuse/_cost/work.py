@@ -9,7 +9,6 @@ from jaxfuse._base import compat
 from jaxfuse._base.buckets import Range
 from jaxfuse._base.compat import Atom, Dim, aval
 from jaxfuse._cost.machines import Machine
-from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, REPEATABLE
@@ -17,6 +16,12 @@ from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, REPEATABLE
 Work = dict[str, float]
 # A kernel computes this many rows and columns at once, whether or not they exist.
 TILE = 8
+# XLA:CPU walks down the columns of a right operand where it lies, if it serves this few rows and is
+# not transposed. Any other it repacks. The walk is slow unless the operand is narrow.
+IN_PLACE_ROWS, NARROW = 60, 64
+# From this size, XLA:CPU shares a product of a matrix and a vector between threads.
+THREADED_ELEMENTS = 2**17
+LAST_CACHE_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -44,19 +49,22 @@ class Meter:
     graph: Graph
     size: Sizes
     machine: Machine
+    # The whole program, of which `graph` may be a body.
+    program: Graph
     # Repeated layers ask the same questions.
     _seconds: dict[Hashable, float] = field(default_factory=dict)
+    _footprints: dict[Graph, int] = field(default_factory=dict)
 
     def within(self, graph: Graph) -> "Meter":
-        return Meter(graph, self.size, self.machine, self._seconds)
+        return Meter(graph, self.size, self.machine, self.program, self._seconds, self._footprints)
 
     def seconds(self, eqn: JaxprEqn) -> float:
         values = (*eqn.invars, *eqn.outvars)
         key: Hashable = None
         if eqn.primitive.name in REPEATABLE and self.graph.mesh is None:
             is_dot = eqn.primitive.name in CONTRACTIONS
-            cuts = tuple(map(self._is_cut_out, eqn.invars)) if is_dot else ()
-            key = eqn.primitive, cuts, *map(aval, values), *eqn.params.values()
+            origins = [(self._is_cut_out(x), self.is_cached(x)) for x in eqn.invars if is_dot]
+            key = eqn.primitive, *origins, *map(aval, values), *eqn.params.values()
         if key is None or key not in self._seconds:
             self._seconds[key] = self.machine.time(self.work(eqn))
         return self._seconds[key]
@@ -71,7 +79,15 @@ class Meter:
         return math.prod(self.shape(atom))
 
     def bytes(self, atoms: Iterable[Atom]) -> int:
-        return sum(self.elements(atom) * aval(atom).dtype.itemsize for atom in atoms)
+        arrays = (atom for atom in atoms if hasattr(aval(atom), "dtype"))
+        return sum(self.elements(atom) * aval(atom).dtype.itemsize for atom in arrays)
+
+    def is_cached(self, atom: Atom) -> bool:
+        """Whether all that is read between two uses of a value fits in the processor's cache."""
+        graph = self.graph if 1 < self.graph.reuse_of([atom]) < math.inf else self.program
+        if graph not in self._footprints:
+            self._footprints[graph] = self.within(graph).bytes(graph.inputs)
+        return self._footprints[graph] <= LAST_CACHE_BYTES
 
     def work(self, eqn: JaxprEqn) -> Work:
         name = eqn.primitive.name
@@ -86,42 +102,61 @@ class Meter:
             # The pieces are read in place by whatever uses them, unless that is a dot.
             return {"elementwise": elements}
         if name == "transpose":
-            moved = [axis for axis in eqn.params["permutation"] if shape(eqn.invars[0])[axis] != 1]
-            return {} if moved == sorted(moved) else {"kernel": 1, "transpose": elements}
+            return self._transpose(eqn.invars[0], eqn.params["permutation"])
         if name == "scan":
             return {"kernel": self.size(eqn.params["length"]), "copy": elements}
         return {"kernel": 1, "elementwise": elements}
 
+    def _transpose(self, x: Atom, order: Sequence[int]) -> Work:
+        sizes = self.shape(x)
+        moved = [axis for axis in order if sizes[axis] != 1]
+        if moved == sorted(moved):
+            return {}
+        # With a short last axis on either side, few cache lines are in use at once.
+        is_wide = moved[-1] != max(moved) and min(sizes[moved[-1]], sizes[max(moved)]) > NARROW
+        return {"kernel": 1, "wide_transpose" if is_wide else "transpose": math.prod(sizes)}
+
     def _contraction(self, op: Contraction) -> Work:
         lhs, rhs = op.operands
-        results = self.elements(op.result)
-        depth, columns = self._extent(rhs, rhs.summed), self._extent(rhs, rhs.free)
-        work: Work = {"dot": 1, "result": results, "collective": self._collectives(op)}
-        work["copy"] = sum(self.elements(x) for x in op.eqn.invars if self._is_cut_out(x))
-        if not op.is_dot and (
-            math.prod(op.groups) > 1 or self.elements(rhs.value) > depth * columns
-        ):
-            patches = results // columns * (self.elements(rhs.value) // columns)
-            kernel = {"right": self.elements(rhs.value), "patch": patches * math.prod(op.groups)}
-            return work | kernel | {"conv_multiply": patches * _padded(columns)}
-        # XLA makes a dot of a convolution whose window is one point.
-        count = self._extent(lhs, lhs.batch)
-        rows = results // (count * columns)
+        left, right, results = map(self.elements, (lhs.value, rhs.value, op.result))
+        count, columns = self._extent(lhs, lhs.batch), self._extent(rhs, rhs.free)
+        rows, depth = results // (count * columns), right // (count * columns)
+        work: Work = {"collective": self._collectives(op)}
         if depth == 1 or rows == columns == 1:
             # A plain product, which is fused with whatever uses it.
-            return {"elementwise": results * depth, "collective": work["collective"]}
-        if rows == 1 or columns == 1:
-            along_rows = columns == 1 and lhs.storage_order[-1] == "summed"
+            return work | {"elementwise": results * depth}
+        work |= {"dot": 1, "read": left + right, "result": results}
+        work["copy"] = sum(self.elements(x) for x in op.eqn.invars if self._is_cut_out(x))
+        multiplies = count * depth * (_padded(rows) if rows > TILE else rows) * _padded(columns)
+        channels = self._extent(rhs, rhs.summed)
+        # XLA makes a dot of a convolution whose window is one point.
+        if not op.is_dot and (math.prod(op.groups) > 1 or depth > channels):
+            # Windows that overlap are gathered, one run of channels at a time.
+            gathered = rows * depth * math.prod(op.groups) * (rows * depth > left)
+            # A kernel's gradient has a batch for channels, and a whole image for a window.
+            slow = multiplies * (channels < TILE) * math.log2(max(1, columns / NARROW))
             return work | {
-                "stream": results * depth,
-                "stream_across": results * depth * (not along_rows),
+                "multiply": multiplies,
+                "repack": right,
+                "patch": gathered,
+                "patch_run": gathered / channels,
+                "thin_multiply": slow,
             }
-        left = count * rows * depth
+        is_turned = rhs.storage_order[-1] == "summed"
+        if rows == 1 or columns == 1:
+            return work | {
+                "handover": results * depth >= THREADED_ELEMENTS,
+                "stream": results * depth,
+                "turned_stream": right * (rows == 1 and is_turned),
+                "uncached_stream": right * (rows == 1 and not self.is_cached(rhs.value)),
+            }
+        is_wide, is_repacked = columns > NARROW, is_turned or rows > IN_PLACE_ROWS
         return work | {
-            "multiply": count * depth * (_padded(rows) if rows > TILE else rows) * _padded(columns),
-            "left": left,
-            "left_transposed": left * (lhs.storage_order[-1] != "summed"),
-            "right": count * depth * columns,
+            "multiply": multiplies,
+            "strided_multiply": multiplies * (is_wide and not is_repacked),
+            "repack" if is_repacked else "walk": right,
+            "uncached": right * (is_wide and not self.is_cached(rhs.value)),
+            "turned_left": left * (lhs.storage_order[-1] != "summed"),
         }
 
     def _extent(self, operand: Operand, axes: Sequence[int]) -> int:

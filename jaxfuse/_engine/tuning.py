@@ -20,8 +20,9 @@ from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._engine.tuning_cache import Answers
 
-ROUNDS = 9
-# A challenger must be this much faster in three rounds of four.
+# A race has the least rounds whatever the time, and enough before its result counts as clear.
+LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 9, 120
+# A challenger must surely be faster, and probably by this much.
 BEYOND_NOISE = 1.02
 # Where the cost model was fitted, an estimate this far from even is not worth a compilation.
 CERTAIN = 3.0
@@ -65,13 +66,6 @@ class _Candidate:
         return frozenset(f"{d.name} {d.kind}" for d in self.decisions if d.merged)
 
 
-class _Nothing(dict[str, bool]):
-    """Answers no to every question."""
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return False
-
-
 class _Search:
     """From the cost model's plan, flip one kind of group at a time, the least certain first."""
 
@@ -94,7 +88,7 @@ class _Search:
         flipped: set[str] = set()
         if not self._has_time() or not (best.merges or self._doubtful(best, flipped)):
             return {d.name: d.merged for d in best.decisions}
-        original = self._plan(_Nothing())
+        original = self._plan({}, otherwise=False)
         progress = tqdm.tqdm(
             desc="jaxfuse: measuring", unit=" programs", delay=2, disable=None, leave=False
         )
@@ -112,8 +106,8 @@ class _Search:
                 progress.update()
         return {d.name: d.merged for d in best.decisions}
 
-    def _plan(self, by_kind: Answers) -> _Candidate:
-        planner = Planner(self.options, answers=by_kind)
+    def _plan(self, by_kind: Answers, otherwise: bool | None = None) -> _Candidate:
+        planner = Planner(self.options, answers=by_kind, otherwise=otherwise)
         return _Candidate(rewrite(self.program.source, self.setting, planner), planner.decisions)
 
     def _doubtful(self, plan: _Candidate, flipped: set[str]) -> Decision | None:
@@ -133,25 +127,27 @@ class _Search:
         return max(open_questions, key=promise, default=None)
 
     def _has_time(self) -> bool:
-        spent = time.monotonic() - self.started
-        return self.agree(spent + self.trial_seconds < self.options.time_budget)
+        return self.agree(self.trial_seconds < self._seconds_left())
+
+    def _seconds_left(self) -> float:
+        return self.options.time_budget - (time.monotonic() - self.started)
 
     def _beats(self, rival: _Candidate, holder: _Candidate) -> bool:
         start = time.monotonic()
         calls = [self._compiled(holder), self._compiled(rival)]
-        compiled = time.monotonic()
-        for call in calls:
-            jax.block_until_ready(call())
-        now = time.monotonic()
-        affordable = (self.options.time_budget - (now - self.started)) / (now - compiled) - 2
-        rounds = self.agree(int(min(max(affordable, 3), ROUNDS)))
-        times = timing.race(calls, rounds, self.agree)
-        low, middle, _ = timing.speedup(*times)
-        if low <= BEYOND_NOISE < middle and self._has_time():
-            more = timing.race(calls, 2 * rounds, self.agree)
-            low, middle, _ = timing.speedup(*(a + b for a, b in zip(times, more)))
-        self.trial_seconds = time.monotonic() - start
-        return low > BEYOND_NOISE or (low > 0.98 and middle > 1.05)
+        # One race may take a third of the time that is left, so that others get a turn.
+        deadline = time.monotonic() + self._seconds_left() / 3
+        rounds, times = timing.rounds(calls, self.agree), []
+        while True:
+            times.append(next(rounds))
+            if len(times) < LEAST_ROUNDS:
+                continue
+            if len(times) == LEAST_ROUNDS:
+                self.trial_seconds = time.monotonic() - start
+            low, middle, high = timing.median_speedup(*zip(*times))
+            is_clear = len(times) >= ENOUGH_ROUNDS and not low <= BEYOND_NOISE <= high
+            if is_clear or len(times) == MOST_ROUNDS or self.agree(time.monotonic() > deadline):
+                return low > 1 and middle > BEYOND_NOISE
 
     def _compiled(self, candidate: _Candidate) -> timing.Call:
         if candidate.call is None:

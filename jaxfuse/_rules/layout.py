@@ -1,6 +1,7 @@
 """The "layout" rule: a large weight that serves few rows goes first in its dot.
 
-XLA:CPU repacks the right operand of a dot on every call, and reads the left one where it lies.
+XLA:CPU reads the left operand of a dot in the order that it lies in. The right one it repacks on
+every call, or walks down column by column.
 """
 
 import math
@@ -21,10 +22,10 @@ from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._rules import joining
 
-# Below this, a weight is repacked within the cache, and the order makes no difference.
+# Below this, a weight stays in the nearest caches, and the order makes no difference.
 LEAST_ELEMENTS = 2**15
 LEAST_RATIO = 4
-# Up to this many rows, the repacking is so much of a dot's time that the estimate needs no margin.
+# Up to this many rows, reading the weight is so much of a dot's time that no margin is needed.
 SURE_ROWS = 16
 
 
