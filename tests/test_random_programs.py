@@ -3,9 +3,11 @@
 Seeded and quick by default. JAXFUSE_FUZZ_EXAMPLES=2000 runs that many from fresh seeds.
 """
 
+import contextlib
 import functools
 import os
 import random
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jax.extend.core import check_jaxpr, subjaxprs
 from jaxfuse._base.options import RULES
+from jaxfuse._cost.machines import CPU
+from jaxfuse._rules import layout
 
 LONG_RUN = int(os.environ.get("JAXFUSE_FUZZ_EXAMPLES", "0"))
 quick = settings(
@@ -32,9 +36,12 @@ def coin(seed):
     return lambda group: random.Random(f"{seed}{group.members}").random() < 0.7
 
 
+# What "measure" picks depends on the clock, so it has no place in a seeded run.
+POLICIES = ["always", "always", "always", "auto", coin(0), coin(1), *["measure"] * bool(LONG_RUN)]
 options = st.fixed_dictionaries(
     {
-        "policy": st.sampled_from(["always", "always", "always", "auto", coin(0), coin(1)]),
+        "policy": st.sampled_from(POLICIES),
+        "time_budget": st.just(1),
         "rules": st.none() | st.sets(st.sampled_from(RULES), min_size=3),
     }
 )
@@ -94,41 +101,59 @@ def double_precision():
     jax.clear_caches()
 
 
+@contextlib.contextmanager
+def layout_at_any_size():
+    """The programs' weights are far smaller than any that "layout" is worth it for."""
+    costly_on_the_right = dict.fromkeys(["repack", "walk", "turned_stream"], 1.0)
+    with (
+        mock.patch.multiple(layout, LEAST_ELEMENTS=1, LEAST_RATIO=0),
+        mock.patch.dict(CPU.seconds, costly_on_the_right),
+    ):
+        yield
+
+
+machines = st.sampled_from([contextlib.nullcontext, layout_at_any_size])
+
+
 @pytest.mark.parametrize("name", ["plain", "grad", "while", "grad of scan"])
 @quick
-@given(programs.steps(), options)
-def test_a_transformation_inside(name, program, options):
+@given(programs.steps(), options, machines)
+def test_a_transformation_inside(name, program, options, machine):
     fn, args = TRANSFORMS[name](functools.partial(programs.run, program)), programs.arguments()
     fused = jaxfuse.combine_parallel(fn, **options)
-    traced = jax.make_jaxpr(fused)(*args).jaxpr
+    with machine():
+        traced = jax.make_jaxpr(fused)(*args).jaxpr
+        assert_close(result(fused, *args), result(fn, *args))
     for jaxpr in traced, *subjaxprs(traced):
         check_jaxpr(jaxpr)
-    assert_close(result(fused, *args), result(fn, *args))
 
 
 @quick
-@given(programs.steps(), options, st.sampled_from(list(TRANSFORMS)))
-def test_a_transformation_around(program, options, name):
+@given(programs.steps(), options, machines, st.sampled_from(list(TRANSFORMS)))
+def test_a_transformation_around(program, options, machine, name):
     fn, args = functools.partial(programs.run, program), programs.arguments()
     fused = TRANSFORMS[name](jaxfuse.combine_parallel(fn, **options))
-    assert_close(result(fused, *args), result(TRANSFORMS[name](fn), *args))
+    with machine():
+        assert_close(result(fused, *args), result(TRANSFORMS[name](fn), *args))
 
 
 @quick
-@given(programs.steps(), options)
-def test_packing(program, options):
+@given(programs.steps(), options, machines)
+def test_packing(program, options, machine):
     def fn(bank, x):
         return programs.run(program, x, bank)
 
     x, bank = programs.arguments()
-    plan = jaxfuse.prepack(jaxfuse.combine_parallel(fn, **options), bank, x)
-    packed = plan.pack(bank)
+    with machine():
+        plan = jaxfuse.prepack(jaxfuse.combine_parallel(fn, **options), bank, x)
+        packed = plan.pack(bank)
+        assert_close(result(plan.apply, packed, x), result(fn, bank, x))
     assert sum(a.nbytes for a in packed.values()) == sum(a.nbytes for a in jax.tree.leaves(bank))
     jax.tree.map(np.testing.assert_array_equal, plan.unpack(packed), bank)
-    assert_close(result(plan.apply, packed, x), result(fn, bank, x))
 
 
-def test_the_programs_reach_every_rule_that_merges():
+@layout_at_any_size()
+def test_the_programs_reach_every_rule():
     kinds = ["heads", "sum", "towers", "rnn"]
     merged = set()
     for seed in range(4):
@@ -137,4 +162,4 @@ def test_the_programs_reach_every_rule_that_merges():
             gradient(functools.partial(programs.run, program)), policy="always"
         )
         merged |= {g.rule for g in jaxfuse.explain(fn, *programs.arguments()).groups if g.merged}
-    assert merged == {"shared", "sum", "stack", "epilogue", "hoist"}
+    assert merged == set(RULES)

@@ -28,8 +28,9 @@ def sweep_with_epilogues(
     if not planner.uses("epilogue"):
         sweep(graph, lambda eqn: dots.get(eqn, ()))
         return
-    epilogues = _Epilogues(graph, planner)
-    for bucket in {bucket for buckets in dots.values() for bucket in buckets}:
+    groups = {bucket for buckets in dots.values() for bucket in buckets}
+    epilogues = _Epilogues(graph, planner, {bucket.expected for bucket in groups})
+    for bucket in groups:
         bucket.merge = functools.partial(epilogues.follow, bucket.merge)
     sweep(graph, lambda eqn: dots.get(eqn) or epilogues.match(eqn))
 
@@ -42,26 +43,32 @@ class _Chain:
 
 
 class _Epilogues:
-    def __init__(self, graph: Graph, planner: Planner) -> None:
-        self.graph, self.planner = graph, planner
+    def __init__(self, graph: Graph, planner: Planner, group_sizes: set[int]) -> None:
+        self.graph, self.planner, self.group_sizes = graph, planner, group_sizes
         self.chains: dict[JaxprEqn, _Chain] = {}
         self.branch_counts: set[int] = set()
         self.buckets: dict[Hashable, Bucket] = {}
         self.arrivals: Counter[Hashable] = Counter()
         self.branch: dict[JaxprEqn, int] = {}
+        # The axis that merged branches lie along, by their number and shape.
+        self.merged_axes: dict[Hashable, int] = {}
 
     def follow(self, merge: Merge, ready: list[JaxprEqn]) -> Iterable[JaxprEqn]:
         merged = list(merge(ready))
         if merged and (cut := self.graph.producer(self.graph.current(merged[0].outvars[0]), *CUTS)):
-            self.chains[cut] = _Chain()
+            self._continue(_Chain(), cut)
             self.branch_counts.add(len(merged))
+            self.group_sizes.add(len(merged))
         return merged
 
     def match(self, eqn: JaxprEqn) -> Sequence[Bucket]:
         name = eqn.primitive.name
-        if name in CUTS and (len(eqn.outvars) in self.branch_counts or is_unpacking(eqn)):
-            # A backward pass starts from the cut that mirrors a join of the branches.
+        if name in CUTS and is_unpacking(eqn):
             self.chains.setdefault(eqn, _Chain())
+        elif name in CUTS and len(eqn.outvars) in self.group_sizes:
+            # A backward pass starts from the cut that mirrors a join of the branches. It may need
+            # nothing from the forward pass, so it waits, in a bucket that never fills, for that.
+            return [Bucket(self._start_backward, expected=2, optional=True)]
         elif name in JOINS and self.chains:
             self._undo(eqn)
         elif name in lockstep.SUPPORTED and self.chains:
@@ -97,8 +104,7 @@ class _Epilogues:
             # The new split stands in for the old one.
             return Proposal(replacements, [self.graph.source(pieces[0])], riskless=True)
 
-        small = joining.elements(self.planner, members[0].invars[0]) < LEAST_REDUCED
-        if members[0].primitive.name in REDUCTIONS and small and not self.planner.options.forced:
+        if self._is_small_reduction(members[0]) and not self.planner.options.forced:
             return ()
         if chain.accepted:
             merged = self._extend(members, propose)
@@ -106,8 +112,31 @@ class _Epilogues:
             merged = self.planner.merge(self.graph, "epilogue", members, propose)
         if merged and (new := self.graph.producer(self.graph.current(members[0].outvars[0]))):
             chain.accepted = True
-            self.chains[new] = chain
+            self._continue(chain, new)
         return merged
+
+    def _is_small_reduction(self, eqn: JaxprEqn) -> bool:
+        """A reduction over axes of size 1 is only a reshape, and does not count."""
+        before, after = (joining.elements(self.planner, x) for x in (eqn.invars[0], *eqn.outvars))
+        return eqn.primitive.name in REDUCTIONS and after < before < LEAST_REDUCED
+
+    def _continue(self, chain: _Chain, cut: JaxprEqn) -> None:
+        self.chains[cut] = chain
+        self.merged_axes[_pieces(cut)] = cut.params["axis"]
+
+    def _start_backward(self, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
+        (cut,) = ready
+        axis: int = cut.params["axis"]
+        target = self.merged_axes.get(_pieces(cut), axis)
+        if cut.primitive.name == "unstack" and target != axis:
+            # One transpose here saves one for each value of the forward pass that it meets.
+            build = Builder(self.graph, cut)
+            pieces = build.unstack(build.move_axis(cut.invars[0], axis, target), target)
+            self.graph.redirect(dict(zip(cut.outvars, pieces)))
+            cut = self.graph.source(pieces[0])
+        if len(cut.outvars) in self.branch_counts:
+            self.chains.setdefault(cut, _Chain())
+        return ready
 
     def _extend(self, members: Sequence[JaxprEqn], propose: Propose) -> Sequence[JaxprEqn]:
         try:
@@ -123,3 +152,7 @@ class _Epilogues:
         with contextlib.suppress(Refusal):
             if (whole := Builder(self.graph, join).undo(join)) is not None:
                 self.graph.redirect({join.outvars[0]: whole})
+
+
+def _pieces(cut: JaxprEqn) -> Hashable:
+    return len(cut.outvars), shape(cut.outvars[0])

@@ -1,0 +1,91 @@
+"""What "auto" makes of programs at sizes where the choice was measured to matter."""
+
+import jax
+import jax.numpy as jnp
+import jaxfuse
+import pytest
+from checks import assert_same, count_in_loops, random
+from counting import count_lowered, dots_in
+from flax import linen as nn
+from jax import lax
+
+
+def shapes(*sizes):
+    return jax.ShapeDtypeStruct(sizes, jnp.float32)
+
+
+def merged_rules(fn, *args):
+    return {group.rule for group in jaxfuse.explain(fn, *args).groups if group.merged}
+
+
+def recurrence(h, weights):
+    def step(h, _):
+        return jnp.prod(jnp.stack([jnp.tanh(h @ w) for w in weights]), 0), None
+
+    return lax.scan(step, h, length=64)[0]
+
+
+@pytest.mark.parametrize("width", [384, 512, 1024])
+def test_a_wide_stock_lstm_has_one_dot_per_step_for_one_sequence(width):
+    model, xs = nn.RNN(nn.LSTMCell(width)), shapes(1, 128, width)
+    params = jax.eval_shape(model.init, jax.random.key(0), xs)
+    lowered = jax.jit(jaxfuse.combine_parallel(model.apply)).lower(params, xs)
+    assert dots_in(count_in_loops(lowered)) == 1
+
+
+def test_vectors_are_not_joined_into_a_product_that_waits_for_other_threads():
+    assert merged_rules(recurrence, shapes(1, 200), [shapes(200, 200)] * 4) == set()
+
+
+@pytest.mark.parametrize(("rows", "turned"), [(1, False), (2, False), (8, True), (16, True)])
+def test_a_cached_weight_is_turned_round_only_for_enough_rows(rows, turned):
+    rules = merged_rules(recurrence, shapes(rows, 512), [shapes(512, 512)])
+    assert ("layout" in rules) == turned
+
+
+@pytest.mark.parametrize(("layers", "turned"), [(2, False), (40, True)])
+def test_weights_that_outgrow_the_cache_are_packed_output_first(layers, turned):
+    def fn(weights, x):
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return x
+
+    plan = jaxfuse.prepack(fn, [shapes(512, 512)] * layers, shapes(2, 512))
+    assert ("layout" in merged_rules(plan)) == turned
+
+
+def test_a_vector_never_meets_a_transposed_weight_on_the_right():
+    def head(x, embedding):
+        return x @ embedding.T
+
+    args = random((1, 128), (512, 128))
+    assert merged_rules(head, *args) == {"layout"}
+    assert_same(jaxfuse.combine_parallel(head)(*args), head(*args))
+
+
+@pytest.mark.parametrize(("window", "merged"), [(1, False), (3, True)])
+def test_kernel_gradients_merge_only_where_windows_overlap(window, merged):
+    def gradients(x, cotangents):
+        def conv(k):
+            layout = ("NHWC", "HWIO", "NHWC")
+            return lax.conv_general_dilated(x, k, (1, 1), "SAME", dimension_numbers=layout)
+
+        return [jax.linear_transpose(conv, shapes(window, window, 96, 16))(g) for g in cotangents]
+
+    rules = merged_rules(gradients, shapes(2, 24, 24, 96), [shapes(2, 24, 24, 16)] * 6)
+    assert ("shared" in rules) == merged
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_the_gradient_of_stacked_heads_is_never_taken_apart(axis):
+    def loss(heads, x, labels):
+        return -jnp.mean(labels * jnp.stack([nn.log_softmax(x @ w + b) for w, b in heads], axis))
+
+    heads, x, labels = random([[(64, 3), (3,)]] * 12, (1024, 64), (12, 1024, 3))
+    args = heads, x, jnp.moveaxis(labels, 0, axis)
+    fused = jax.jit(jaxfuse.combine_parallel(jax.grad(loss)))
+    assert_same(fused(*args), jax.grad(loss)(*args))
+    counts = count_lowered(fused.lower(*args))
+    # Only the weights and the biases are joined, and only the labels are transposed.
+    assert (dots_in(counts), counts["concatenate"]) == (2, 2)
+    assert counts["transpose"] == (axis != 1)
