@@ -4,12 +4,16 @@ python -m benchmarks.publish
 """
 
 import json
+import math
 import re
 import statistics
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+from jaxfuse._base.options import RULES
 
 from benchmarks.workloads import WORKLOADS as CORE
 
@@ -24,8 +28,9 @@ TITLES = {
     "measure": '"measure"',
     "packed": "prepack",
     "read": "read once",
-}
+} | {f"no_{rule}": f"no {rule}" for rule in RULES}
 Row = dict[str, Any]
+Columns = dict[str, Callable[[Row], str]]
 
 
 def speedup(row: Row, name: str) -> float | None:
@@ -38,62 +43,72 @@ def default(workload: str, row: Row) -> float:
     return speedup(row, "packed" if "decode" in workload else "auto") or 1.0
 
 
-def table(results: dict[str, Any]) -> str:
-    rows: dict[str, Row] = results["workloads"]
-    found = dict.fromkeys(
-        name for row in rows.values() for name in row if name not in ("jit", "relax")
-    )
-    names = sorted(found, key=lambda name: list(TITLES).index(name) if name in TITLES else 99)
-    with_tvm = any("relax" in row for row in rows.values())
+def markdown(results: dict[str, Any], columns: Columns) -> str:
+    """One line for each workload, under a caption that names the machine."""
+    lines = [["workload", *columns], [":--", *["--:"] * len(columns)]]
+    for workload, row in results["workloads"].items():
+        lines.append([f"`{workload}`", *(cell(row) for cell in columns.values())])
+    caption = f"JAX {results['jax']} on {results['device']}.\n\n"
+    return caption + "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
-    def cell(row: Row, name: str) -> str:
+
+def race_table(results: dict[str, Any]) -> str:
+    rows: dict[str, Row] = results["workloads"]
+    found = {name for row in rows.values() for name in row}
+
+    def ratio(name: str, row: Row) -> str:
         value = speedup(row, name)
         return "" if value is None else "=" if row[name]["as_written"] else f"{value:.2f}"
 
-    lines = [
-        [
-            "workload",
-            "jax.jit, ms",
-            *(TITLES.get(n, n.replace("_", " ")) for n in names),
-            "MiB",
-            "first call, s",
-            *["TVM dots"] * with_tvm,
-        ]
-    ]
-    lines.append([":--", *["--:"] * (len(lines[0]) - 1)])
-    for workload, row in rows.items():
-        costs = [
-            f"{row['jit'][key]:{form}} / {row['auto'][key]:{form}}"
-            for key, form in [("temp_mib", ".0f"), ("compile_s", ".1f")]
-        ]
-        tvm = ["{} to {}".format(*row["relax"]) if row.get("relax") else ""] * with_tvm
-        lines.append(
-            [
-                f"`{workload}`",
-                f"{row['jit']['ms']:.1f}",
-                *(cell(row, n) for n in names),
-                *costs,
-                *tvm,
-            ]
-        )
-    text = f"JAX {results['jax']} on {results['device']}.\n\n"
-    text += "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return text + means(rows)
+    def both(key: str, form: str, row: Row) -> str:
+        return f"{row['jit'][key]:{form}} / {row['auto'][key]:{form}}"
+
+    def dots_left(row: Row) -> str:
+        return "{} / {} / {}".format(*row["relax"]) if row.get("relax") else ""
+
+    columns: Columns = {"jax.jit, ms": lambda row: f"{row['jit']['ms']:.1f}"}
+    columns |= {title: partial(ratio, name) for name, title in TITLES.items() if name in found}
+    columns |= {"dots": dots_left} if "relax" in found else {}
+    columns["MiB"] = partial(both, "temp_mib", ".0f")
+    columns["first call, s"] = partial(both, "compile_s", ".1f")
+    return markdown(results, columns) + means(rows)
 
 
 def means(rows: dict[str, Row]) -> str:
     if not set(CORE) <= set(rows):
         return ""
 
-    def mean(value: Any) -> str:
-        return f"{statistics.geometric_mean(value(name, rows[name]) for name in CORE):.2f}x"
+    def mean(value: Callable[[str, Row], Any], among: Iterable[str]) -> str:
+        return f"{statistics.geometric_mean(value(name, rows[name]) for name in among):.2f}x"
 
-    parts = [f"**jaxfuse {mean(default)}**"]
-    by_hand = mean(lambda _, row: max(1, speedup(row, "by_hand") or 1))
-    parts.append(f"the better of `jax.jit` and hand fusion {by_hand}")
-    if all("enzyme" in rows[name] for name in CORE):
-        parts.append(f"Enzyme-JAX {mean(lambda _, row: speedup(row, 'enzyme'))}")
-    return f"\n\nGeometric means over the first {len(CORE)} workloads: {'; '.join(parts)}."
+    by_hand = mean(lambda _, row: max(1, speedup(row, "by_hand") or 1), CORE)
+    lines = [(CORE, f"the better of `jax.jit` and hand fusion {by_hand}")]
+    for peer in "enzyme", "torch":
+        if among := [name for name in CORE if peer in rows[name]]:
+            theirs = mean(lambda _, row, peer=peer: speedup(row, peer), among)
+            lines.append((among, f"{TITLES[peer]} {theirs}"))
+    return "\n\nGeometric means over the core workloads:\n" + "".join(
+        f"\n- {len(among)} of them: **jaxfuse {mean(default, among)}**, {other}"
+        for among, other in lines
+    )
+
+
+def bounds_table(results: dict[str, Any]) -> str:
+    def ceiling(row: Row) -> float:
+        return min(row["multiplying"], row.get("reading", math.inf))
+
+    columns: Columns = {
+        "multiplications, millions": lambda row: f"{row['multiplications'] / 1e6:,.0f}",
+        "jaxfuse": lambda row: f"{row['speedup']:.2f}",
+        "ceiling": lambda row: f"{ceiling(row):.2f}",
+        "set by": lambda row: "multiplying" if ceiling(row) == row["multiplying"] else "reading",
+        "time in dots": lambda row: f"{row['share_of_dots']:.0%}",
+    }
+    rows = results["workloads"].values()
+    ours = statistics.geometric_mean(row["speedup"] for row in rows)
+    best = statistics.geometric_mean(map(ceiling, rows))
+    summary = f"Geometric means: jaxfuse {ours:.2f}x, the ceiling {best:.2f}x."
+    return f"{markdown(results, columns)}\n\n{summary}"
 
 
 def chart(results: dict[str, Any]) -> None:
@@ -129,9 +144,10 @@ def main() -> None:
     for path in sorted(RESULTS.glob("*.json")):
         results = json.loads(path.read_text())
         start, end = f"<!-- {path.name} -->", "<!-- end -->"
+        table = bounds_table if path.stem == "bounds" else race_table
         block = f"{start}\n{table(results)}\n{end}"
         text = re.sub(f"{re.escape(start)}.*?{end}", lambda _, block=block: block, text, flags=re.S)
-        if path.stem == "policies":
+        if path.stem == "peers":
             chart(results)
     page.write_text(text)
 

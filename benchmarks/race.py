@@ -74,7 +74,7 @@ def show(workload: str, row: dict[str, Any], names: list[str]) -> None:
     def cell(name: str) -> str:
         found = row.get(name)
         if not found or name == "relax":
-            return "{} -> {} dots".format(*found) if found else "-"
+            return "{} / {} / {} dots".format(*found) if found else "-"
         speed = f"{found['ms']:.2f}ms" if name == "jit" else f"{found['speedup']:.2f}x"
         memory = "-" if found["temp_mib"] is None else f"{found['temp_mib']:.0f}M"
         return f"{'=' * found['as_written']}{speed} {found['compile_s']:4.1f}s {memory:>4}"

@@ -71,7 +71,8 @@ def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
     elif name in PEERS:
         module, setting = PEERS[name]
         prepare = importlib.import_module(f"benchmarks.peers.{module}").prepare
-        matters = not workload.startswith("lstm") and training == (name == "enzyme")
+        is_recurrent = workload.startswith(("lstm", "gru"))
+        matters = not is_recurrent and ("_train" in workload) == (name == "enzyme")
         for value in (True, False) if matters else (True,):
             if call := prepare(workload, work, **{setting: value}):
                 yield Variant(call, getattr(call, "as_jax", Variant.as_jax))
@@ -96,6 +97,10 @@ def reading(params: Any) -> Variant:
     )
 
 
-def relax_dots(workload: str, work: Workload) -> tuple[int, int] | None:
+def relax_dots(workload: str, work: Workload) -> tuple[int, int, int] | None:
+    """The dots as written, after TVM's pass, and after every legal merge of ours."""
     counts = importlib.import_module("benchmarks.peers.relax").dots_left(workload, work)
-    return counts if counts and counts[0] else None
+    if not counts or not counts[0]:
+        return None
+    forced = jaxfuse.combine_parallel(work.step, policy="always")
+    return *counts, jaxfuse.explain(forced, *work.args).dots_after
