@@ -106,7 +106,7 @@ def layout_at_any_size():
     """The programs' weights are far smaller than any that "layout" is worth it for."""
     costly_on_the_right = dict.fromkeys(["repack", "walk", "turned_stream"], 1.0)
     with (
-        mock.patch.multiple(layout, LEAST_ELEMENTS=1, LEAST_RATIO=0),
+        mock.patch.multiple(layout, LEAST_ELEMENTS=1, LEAST_RATIO=1.1),
         mock.patch.dict(CPU.seconds, costly_on_the_right),
     ):
         yield

@@ -158,7 +158,8 @@ class Planner:
         )
         if expected.speedup < margin:
             unmeasured = "" if self.machine.measured else " on a platform that we have not measured"
-            return False, f"{verdict}; a merge needs {margin:.2f}x{unmeasured}."
+            shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
+            return False, f"{verdict}; {shortfall}{unmeasured}."
         if self._budget and not proposal.riskless and not self._budget.allows(expected):
             needed = display.size(expected.brief_bytes + expected.lasting_bytes)
             return False, f"{verdict}, but it needs {needed} more memory, which is over the budget."

@@ -24,6 +24,7 @@ from jaxfuse._rules import joining
 
 # Below this, a weight stays in the nearest caches, and the order makes no difference.
 LEAST_ELEMENTS = 2**15
+# Must be above 1: `a @ a.T` is its own mirror image, and would be replaced by itself.
 LEAST_RATIO = 4
 # Up to this many rows, reading the weight is so much of a dot's time that no margin is needed.
 SURE_ROWS = 16
