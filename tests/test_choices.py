@@ -89,3 +89,10 @@ def test_the_gradient_of_stacked_heads_is_never_taken_apart(axis):
     # Only the weights and the biases are joined, and only the labels are transposed.
     assert (dots_in(counts), counts["concatenate"]) == (2, 2)
     assert counts["transpose"] == (axis != 1)
+
+
+@pytest.mark.parametrize(("rows", "arrays"), [(8, 1), (80, 4)])
+def test_wide_weights_are_packed_together_only_for_few_rows(rows, arrays):
+    weights = [jnp.zeros((448, 448))] * 4
+    plan = jaxfuse.prepack(lambda ws, x: [x @ w for w in ws], weights, shapes(rows, 448))
+    assert len(plan.pack(weights)) == arrays

@@ -86,6 +86,11 @@ def test_a_small_gain_is_told_from_larger_noise(clock, gain, dots):
     assert count_dots(measured(rules="shared"), *project_args()) == dots
 
 
+def test_a_spell_of_noise_does_not_overrule_the_cost_model(clock):
+    clock.seconds_by_dots = lambda dots: 1 / dots if clock.rounds_run < 20 else dots
+    assert count_dots(measured(), *narrow_heads()) == 1
+
+
 def test_a_race_that_stays_unclear_ends_within_the_budget(clock, monkeypatch):
     noise = itertools.cycle([1, 2, 2, 1])
     clock.seconds_by_dots = lambda dots: next(noise)

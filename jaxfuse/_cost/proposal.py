@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Dim
-from jaxfuse._cost.work import Meter
+from jaxfuse._cost.work import IN_PLACE_ROWS, Meter
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CONTRACTIONS, JOINS
 
@@ -80,8 +80,10 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         brief, lasting = 0, lasting + brief
     computed = [eqn for eqn in added if eqn.primitive is members[0].primitive]
     copied = meter.bytes([*(eqn.outvars[0] for eqn in copies), *proposal.stored])
-    # Packing is a choice, and a result that outgrows the cache can cost more than a join saves.
-    is_free = not copied and (not joins or brief + lasting <= CACHE_BYTES)
+    # Packing is a choice. A result, or a weight that XLA repacks for many rows, may outgrow the
+    # cache, and that can cost more than a join saves.
+    repacked = (meter.bytes(eqn.invars[1:]) for eqn in dots if meter.rows(eqn) > IN_PLACE_ROWS)
+    is_free = not copied and (not joins or max(brief + lasting, sum(repacked)) <= CACHE_BYTES)
     # A join that leaves a loop is as good as packed, but a wider weight has a longer stride.
     each_step = meter.bytes(eqn.outvars[0] for eqn in copies if graph.reuse_of(eqn.invars) == 1)
     strides = any(meter.work(eqn).get("strided_multiply") for eqn in dots)

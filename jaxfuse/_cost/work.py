@@ -89,6 +89,10 @@ class Meter:
             self._footprints[graph] = self.within(graph).bytes(graph.inputs)
         return self._footprints[graph] <= LAST_CACHE_BYTES
 
+    def rows(self, dot: JaxprEqn) -> int:
+        lhs = Contraction.of(dot).operands[0]
+        return self._extent(lhs, lhs.free)
+
     def work(self, eqn: JaxprEqn) -> Work:
         name = eqn.primitive.name
         if name in CONTRACTIONS:

@@ -93,7 +93,7 @@ class _Search:
             desc="jaxfuse: measuring", unit=" programs", delay=2, disable=None, leave=False
         )
         with progress:
-            if best.merges and not self._beats(best, original):
+            if best.merges and not self._beats(best, original, is_favourite=True):
                 best = original
             tried.add(original.merges)
             while self._has_time() and (doubtful := self._doubtful(best, flipped)):
@@ -132,7 +132,8 @@ class _Search:
     def _seconds_left(self) -> float:
         return self.options.time_budget - (time.monotonic() - self.started)
 
-    def _beats(self, rival: _Candidate, holder: _Candidate) -> bool:
+    def _beats(self, rival: _Candidate, holder: _Candidate, is_favourite: bool = False) -> bool:
+        """Noise comes in spells, so the cost model's favourite loses only a whole race."""
         start = time.monotonic()
         calls = [self._compiled(holder), self._compiled(rival)]
         # One race may take a third of the time that is left, so that others get a turn.
@@ -145,7 +146,8 @@ class _Search:
             if len(times) == LEAST_ROUNDS:
                 self.trial_seconds = time.monotonic() - start
             low, middle, high = timing.median_speedup(*zip(*times))
-            is_clear = len(times) >= ENOUGH_ROUNDS and not low <= BEYOND_NOISE <= high
+            has_lost = high < BEYOND_NOISE and not is_favourite
+            is_clear = len(times) >= ENOUGH_ROUNDS and (low > BEYOND_NOISE or has_lost)
             if is_clear or len(times) == MOST_ROUNDS or self.agree(time.monotonic() > deadline):
                 return low > 1 and middle > BEYOND_NOISE
 
