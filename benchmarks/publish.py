@@ -139,17 +139,19 @@ def chart(results: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    page = DOCS / "performance.md"
-    text = page.read_text()
     for path in sorted(RESULTS.glob("*.json")):
         results = json.loads(path.read_text())
         start, end = f"<!-- {path.name} -->", "<!-- end -->"
-        table = bounds_table if path.stem == "bounds" else race_table
+        name, table = (
+            ("bounds", bounds_table) if path.stem == "bounds" else ("performance", race_table)
+        )
+        page = DOCS / f"{name}.md"
+        text = page.read_text()
         block = f"{start}\n{table(results)}\n{end}"
         text = re.sub(f"{re.escape(start)}.*?{end}", lambda _, block=block: block, text, flags=re.S)
+        page.write_text(text)
         if path.stem == "peers":
             chart(results)
-    page.write_text(text)
 
 
 if __name__ == "__main__":

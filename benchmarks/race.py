@@ -8,6 +8,7 @@ A WORKLOAD is a name or a pattern, such as 'lstm_*'. Results are checked before 
 import argparse
 import fnmatch
 import gc
+import itertools
 import json
 import os
 import platform
@@ -53,7 +54,9 @@ def measure(workload: str, names: list[str], runs: int, rounds: int) -> dict[str
             check(f"{workload}, {name}", variant, expected)
 
     calls = [variant.call for _, variant in built]
-    times = [timing.race(calls, rounds) for _ in range(runs)]
+    # One stream of rounds, so that no two runs have the same orders.
+    stream = timing.rounds(calls)
+    times = [list(zip(*itertools.islice(stream, rounds))) for _ in range(runs)]
     row: dict[str, Any] = {}
     for index, (name, variant) in enumerate(built):
         cell = {
