@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
-from jaxfuse._base.options import RULES
 
+from benchmarks.variants import ABLATIONS, MERGER_MIB
 from benchmarks.workloads import WORKLOADS as CORE
 
 RESULTS = Path(__file__).parent / "results"
@@ -28,7 +28,7 @@ TITLES = {
     "measure": '"measure"',
     "packed": "prepack",
     "read": "read once",
-} | {f"no_{rule}": f"no {rule}" for rule in RULES}
+} | {name: name.replace("_", " ") for name in (*ABLATIONS, *MERGER_MIB)}
 Row = dict[str, Any]
 Columns = dict[str, Callable[[Row], str]]
 

@@ -86,8 +86,8 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     is_free = not copied and (not joins or max(brief + lasting, sum(repacked)) <= CACHE_BYTES)
     # A join that leaves a loop is as good as packed, but a wider weight has a longer stride.
     each_step = meter.bytes(eqn.outvars[0] for eqn in copies if graph.reuse_of(eqn.invars) == 1)
-    strides = any(meter.work(eqn).get("strided_multiply") for eqn in dots)
-    is_hoisted = each_step * HOISTED_SHARE < copied and not strides
+    strides = (meter.work(eqn).get("strided_multiply") for eqn in dots)
+    is_hoisted = each_step * HOISTED_SHARE < copied and not any(strides)
     is_prepaid = len(members) > 1 and (is_free or (is_hoisted and brief <= CACHE_BYTES))
     return Estimate(
         before,

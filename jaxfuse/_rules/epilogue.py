@@ -117,8 +117,10 @@ class _Epilogues:
 
     def _is_small_reduction(self, eqn: JaxprEqn) -> bool:
         """A reduction over axes of size 1 is only a reshape, and does not count."""
+        if eqn.primitive.name not in REDUCTIONS:
+            return False
         before, after = (joining.elements(self.planner, x) for x in (eqn.invars[0], *eqn.outvars))
-        return eqn.primitive.name in REDUCTIONS and after < before < LEAST_REDUCED
+        return after < before < LEAST_REDUCED
 
     def _continue(self, chain: _Chain, cut: JaxprEqn) -> None:
         self.chains[cut] = chain
