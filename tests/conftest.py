@@ -1,7 +1,10 @@
+import os
+
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+os.environ["JAXFUSE_STRICT"] = "1"
 
 
 @pytest.fixture(autouse=True)
