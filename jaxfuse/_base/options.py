@@ -3,7 +3,7 @@
 import numbers
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxfuse._base.buckets import BucketedAxis, parse_buckets
@@ -25,6 +25,8 @@ class Options:
     time_budget: float = 30.0
     # Not the user's to set: it marks a forward pass that was split from its checkpointed loops.
     checkpointed: bool = False
+    # Our own failures on this function, of which only the first is warned of.
+    failures: list[str] = field(default_factory=list, compare=False, repr=False)
 
     def __hash__(self) -> int:
         # A callable policy need not be hashable.
@@ -61,13 +63,11 @@ def parse_options(
 
 
 def disabled() -> bool:
-    return os.environ.get("JAXFUSE_DISABLE", "").strip().lower() not in (
-        "",
-        "0",
-        "false",
-        "no",
-        "off",
-    )
+    return is_switched_on("JAXFUSE_DISABLE")
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def _check_choice(name: str, value: Any, choices: tuple[str, ...], others: str = "") -> None:

@@ -1,39 +1,101 @@
-"""How much more memory merges may use than the program as written."""
+"""How much more memory the rewrites may use than the program as written."""
 
+import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from jaxfuse._cost.proposal import Estimate
+import numpy as np
+from jaxfuse._base.compat import Atom, Dim, aval, name_of
+from jaxfuse._cost.lifetimes import Span
 from jaxfuse._cost.work import Meter
+from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import LIGHT
 
 # Below the 64 MiB or 25% that we promise, to cover the error in our guess at the peak.
 FREE_BYTES = 56 * 2**20
 FREE_SHARE = 0.2
 
+# Bytes as a sum of terms: for each product of symbolic sizes, its factor.
+Symbols = tuple[Dim, ...]
+Bytes = dict[Symbols, float]
+# For each graph, the bytes that have been added at each level.
+Ledger = dict[tuple[Graph, Symbols], np.ndarray]
+
 
 class MemoryBudget:
     def __init__(self, meter: Meter) -> None:
-        self.left = max(FREE_BYTES, FREE_SHARE * _peak_bytes(meter))
+        self.size = meter.size
+        self.peak = _peak(meter)
+        self.limit = max(FREE_BYTES, FREE_SHARE * total(self.peak, self.size))
+        self._ledger: Ledger = {}
+        self._spent: Bytes = defaultdict(float)
 
-    def allows(self, estimate: Estimate) -> bool:
-        return estimate.brief_bytes + estimate.lasting_bytes <= self.left
+    def excess(self, spans: Sequence[Span]) -> float:
+        """How far over the budget these would take the program, or 0."""
+        return max(0, total(self._spent_with(self._entered(spans)), self.size) - self.limit)
 
-    def spend(self, estimate: Estimate) -> None:
-        self.left = max(0, self.left - estimate.lasting_bytes)
+    def spend(self, spans: Sequence[Span]) -> None:
+        changed = self._entered(spans)
+        self._spent = self._spent_with(changed)
+        self._ledger |= changed
+
+    @property
+    def spent(self) -> Bytes:
+        return {symbols: float(factor) for symbols, factor in self._spent.items() if factor > 0}
+
+    def _entered(self, spans: Iterable[Span]) -> Ledger:
+        """Copies of the rows of the ledger that `spans` change."""
+        changed: Ledger = {}
+        for span in spans:
+            symbols, entries = _entries(span.graph, span.like)
+            key = span.graph, symbols
+            row = changed[key] if key in changed else self._ledger.get(key, np.zeros(1)).copy()
+            if len(row) <= span.last:
+                row = np.concatenate([row, np.zeros(span.last + 1)])
+            row[span.first : span.last + 1] += entries * span.bytes
+            changed[key] = row
+        return changed
+
+    def _spent_with(self, changed: Ledger) -> Bytes:
+        """A body may run while its caller is at any level, so their peaks add up."""
+        spent = defaultdict(float, self._spent)
+        for key, row in changed.items():
+            before = self._ledger[key].max(initial=0) if key in self._ledger else 0
+            spent[key[1]] += row.max(initial=0) - before
+        return spent
 
 
-def _peak_bytes(meter: Meter) -> int:
+def total(amount: Bytes, size: Callable[[Dim], Any]) -> Any:
+    return sum(factor * math.prod(map(size, symbols)) for symbols, factor in amount.items())
+
+
+def _entries(graph: Graph, value: Atom) -> tuple[Symbols, float]:
+    """The entries on one device: the symbolic sizes, and the product of the others."""
+    shape = getattr(aval(value), "shape", ())
+    entries: float = math.prod(dim for dim in shape if isinstance(dim, int | np.integer))
+    if any(graph.spec(value) or ()):
+        entries /= math.prod(graph.shards(value, axis) for axis in range(len(shape)))
+    symbolic = (dim for dim in shape if not isinstance(dim, int | np.integer))
+    return tuple(sorted(symbolic, key=str)), entries
+
+
+def _peak(meter: Meter) -> Bytes:
     """A low guess: only the results of dots, loops and calls, since the rest may be fused away."""
     graph = meter.graph
-    freed: dict[int, int] = defaultdict(int)
-    held = peak = 0
+    freed: dict[int, list[tuple[Symbols, float]]] = defaultdict(list)
+    held: Bytes = defaultdict(float)
+    peak: Bytes = {}
     for index, eqn in enumerate(graph.eqns):
-        for var in () if eqn.primitive.name in LIGHT else eqn.outvars:
-            users = graph.users.get(var, ())
-            if users and None not in users:
-                size = meter.bytes([var])
-                held += size
-                freed[max(graph.position[user] for user in users if user)] += size
-        peak = max(peak, held)
-        held -= freed.pop(index, 0)
+        if name_of(eqn) not in LIGHT:
+            for var in eqn.outvars:
+                users = graph.users.get(var, ())
+                if users and None not in users and hasattr(aval(var), "dtype"):
+                    symbols, entries = _entries(graph, var)
+                    held[symbols] += (size := entries * aval(var).dtype.itemsize)
+                    freed[max(graph.position[u] for u in users if u)].append((symbols, size))
+            if total(held, meter.size) > total(peak, meter.size):
+                peak = dict(held)
+        for symbols, size in freed.pop(index, ()):
+            held[symbols] -= size
     return peak

@@ -1,17 +1,16 @@
 """Decide on each proposal, carry it out, and record the answer."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-import jax
 from jax.extend.core import JaxprEqn
-from jaxfuse._base import display
+from jaxfuse._base import display, failure
 from jaxfuse._base.options import Options
 from jaxfuse._base.report import Group
 from jaxfuse._cost import describe
+from jaxfuse._cost.lifetimes import Lifetimes
 from jaxfuse._cost.machines import machine_for
 from jaxfuse._cost.memory import MemoryBudget
 from jaxfuse._cost.proposal import Estimate, Proposal, estimate
@@ -21,7 +20,7 @@ from jaxfuse._graph.graph import Graph, Refusal
 
 Propose = Callable[[Sequence[JaxprEqn]], Proposal]
 # For an offer whose price nobody will read.
-UNPRICED = Estimate(0, 0, 0, 0, 0, None, False)
+UNPRICED = Estimate(0, 0, 0, None, False)
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class Planner:
     def __init__(
         self,
         options: Options,
+        platform: str,
         sizes: Sequence[Sizes] = ANY_SIZES,
         answers: Mapping[str, bool] | None = None,
         explaining: bool = False,
@@ -56,17 +56,17 @@ class Planner:
     ) -> None:
         self.options, self.sizes, self.explaining = options, sizes, explaining
         self.answers, self.otherwise = answers or {}, otherwise
-        self.machine = machine_for(options.platform or jax.default_backend())
+        self.machine = machine_for(options.platform or platform)
         self.groups: list[Group] = []
         self.decisions: list[Decision] = []
         self._meters: list[Meter] = []
-        self._budget: MemoryBudget | None = None
+        self._lifetimes = Lifetimes()
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
         self._counts: Counter[str] = Counter()
 
     def start(self, program: Graph) -> None:
         self._meters = [Meter(program, size, self.machine, program) for size in self.sizes]
-        self._budget = MemoryBudget(self._meters[0])
+        self.budget = MemoryBudget(self._meters[0])
 
     def uses(self, rule: str) -> bool:
         return rule in self.options.rules
@@ -106,9 +106,13 @@ class Planner:
         choices: Sequence[Sequence[JaxprEqn]],
         propose: Propose,
         home: Graph | None = None,
+        question: str = "",
     ) -> Offer | None:
-        """The best choice of members that the policy accepts. The caller carries it out."""
-        if not self._first_time(rule, choices[0]):
+        """The best choice of members that the policy accepts. The caller carries it out.
+
+        A rule is asked once about the same members, unless it has another `question`.
+        """
+        if not self._first_time(rule + question, choices[0]):
             return None
         try:
             offers = [self.offer(graph, members, propose(members)) for members in choices]
@@ -128,8 +132,6 @@ class Planner:
         is_old = any((other, frozenset(choices[0])) in self._asked for other in ("shared", "sum"))
         if self.explaining and (merged or rule != "stack" or not is_old):
             self.groups.append(self._group(graph, rule, offer, merged, reason))
-        if merged and self._budget and not offer.proposal.riskless:
-            self._budget.spend(offer.estimate)
         return offer if merged else None
 
     def offer(self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal) -> Offer:
@@ -139,11 +141,17 @@ class Planner:
         dims = [proposal.steps, *(dim for eqn in members for x in eqn.invars for dim in shape(x))]
         meters = self._meters[:1] if all(type(dim) is int for dim in dims) else self._meters
         first, *others = (estimate(meter.within(graph), members, proposal) for meter in meters)
-        for other in others:
-            if other.speedup < first.speedup:
-                memory = {"brief_bytes": first.brief_bytes, "lasting_bytes": first.lasting_bytes}
-                first = dataclasses.replace(other, **memory)
-        return Offer(members, proposal, first)
+        return Offer(members, proposal, min([first, *others], key=lambda each: each.speedup))
+
+    def reserve_memory(self, graph: Graph, offer: Offer) -> str | None:
+        """Take what an offer needs from the budget, or say why that cannot be done."""
+        if self.options.forced:
+            return None
+        spans = self._lifetimes.spans(graph, offer.members, offer.proposal)
+        if excess := self.budget.excess(spans):
+            return f"it needs memory, and is {display.size(excess)} over the budget"
+        self.budget.spend(spans)
+        return None
 
     def near_miss(self, graph: Graph, rule: str, members: Sequence[JaxprEqn], reason: str) -> None:
         if self.explaining and self._first_time(f"near {rule}", members):
@@ -160,9 +168,6 @@ class Planner:
             unmeasured = "" if self.machine.measured else " on a platform that we have not measured"
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."
-        if self._budget and not proposal.riskless and not self._budget.allows(expected):
-            needed = display.size(expected.brief_bytes + expected.lasting_bytes)
-            return False, f"{verdict}, but it needs {needed} more memory, which is over the budget."
         return True, f"{verdict}."
 
     def _decide(self, graph: Graph, rule: str, offer: Offer) -> tuple[bool, str]:
@@ -176,7 +181,9 @@ class Planner:
         if policy == "always" and rule != "layout":
             merged, reason = True, 'The policy is "always".'
         elif callable(policy) and (rule != "layout" or self.expects_gain(offer)[0]):
-            merged = bool(policy(self._group(graph, rule, offer, False, "It is legal to merge.")))
+            group = self._group(graph, rule, offer, False, "It is legal to merge.")
+            with failure.users_code():
+                merged = bool(policy(group))
             reason = f"The policy function {'accepted' if merged else 'declined'} it."
         elif answer is not None:
             merged, reason = (
@@ -185,6 +192,8 @@ class Planner:
             )
         else:
             merged, reason = self.expects_gain(offer)
+        if merged and (shortage := self.reserve_memory(graph, offer)):
+            merged, reason = False, f"{reason[:-1]}, but {shortage}."
         expected = offer.estimate
         self.decisions.append(
             Decision(name, kind, merged, expected.seconds_before, expected.speedup)
@@ -192,7 +201,7 @@ class Planner:
         return merged, reason
 
     def _group(self, graph: Graph, rule: str, offer: Offer, merged: bool, reason: str) -> Group:
-        home, expected = offer.proposal.body or graph, offer.estimate
+        home, expected = offer.proposal.loop.body if offer.proposal.loop else graph, offer.estimate
         members = tuple(describe.member(home, eqn) for eqn in offer.members)
         shapes = tuple(map(shape, expected.main.invars)) if expected.main else ()
         ranges = self.sizes[0].ranges

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.buckets import Range
-from jaxfuse._base.compat import Atom, Dim, aval
+from jaxfuse._base.compat import Atom, Dim, aval, name_of
 from jaxfuse._cost.machines import Machine
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
@@ -61,8 +61,8 @@ class Meter:
     def seconds(self, eqn: JaxprEqn) -> float:
         values = (*eqn.invars, *eqn.outvars)
         key: Hashable = None
-        if eqn.primitive.name in REPEATABLE and self.graph.mesh is None:
-            is_dot = eqn.primitive.name in CONTRACTIONS
+        if name_of(eqn) in REPEATABLE and self.graph.mesh is None:
+            is_dot = name_of(eqn) in CONTRACTIONS
             origins = [(self._is_cut_out(x), self.is_cached(x)) for x in eqn.invars if is_dot]
             key = eqn.primitive, *origins, *map(aval, values), *eqn.params.values()
         if key is None or key not in self._seconds:
@@ -94,7 +94,7 @@ class Meter:
         return self._extent(lhs, lhs.free)
 
     def work(self, eqn: JaxprEqn) -> Work:
-        name = eqn.primitive.name
+        name = name_of(eqn)
         if name in CONTRACTIONS:
             return self._contraction(Contraction.of(eqn))
         if name in ("reshape", "squeeze", "broadcast_in_dim", "optimization_barrier"):

@@ -13,6 +13,7 @@ from jax import lax
 from jaxfuse._base import compat
 from jaxfuse._base.buckets import BucketedAxis, Range
 from jaxfuse._base.compat import Dim, Jaxpr
+from jaxfuse._cost.memory import FREE_BYTES, FREE_SHARE, MemoryBudget, total
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.work import ANY_SIZES, Sizes
 from jaxfuse._engine.program import Program
@@ -34,26 +35,43 @@ def guesses(program: Program) -> Iterator[list[Sizes]]:
 
 
 def choose_when_run(program: Program, plans: Sequence[tuple[Planner, Jaxpr]]) -> Jaxpr:
-    """`plans` are in the order of `guesses`. Equal plans share a branch."""
+    """`plans` are in the order of `guesses`. Equal plans share a branch.
+
+    Where a plan's memory grows with a symbolic size, it runs only at sizes within the budget.
+    """
     symbolic = [(axis, dim) for axis, dim in program.bucketed if jax.export.is_symbolic_dim(dim)]
     branches = {}
     # The last place on each axis is for a size outside every range.
     table = np.full([len(axis.ranges) + 1 for axis, _ in symbolic], -1, np.int32)
     places = itertools.product(*(range(len(axis.ranges)) for axis, _ in symbolic))
+    budgets: dict[int, MemoryBudget] = {}
     for place, (planner, jaxpr) in zip(places, plans, strict=True):
         merged = tuple((d.name, d.kind) for d in planner.decisions if d.merged)
         table[place] = branches.setdefault(merged, (len(branches), jaxpr))[0]
-    if not all(_covers_every_size(axis) for axis, _ in symbolic):
-        table[table < 0] = branches.setdefault((), (len(branches), program.source))[0]
+        if any(planner.budget.spent):
+            budgets[int(table[place])] = planner.budget
+    as_written = 0
+    if budgets or not all(_covers_every_size(axis) for axis, _ in symbolic):
+        table[table < 0] = as_written = branches.setdefault((), (len(branches), program.source))[0]
     bodies = [jaxpr for _, jaxpr in branches.values()]
     if len(bodies) == 1:
         return bodies[0]
 
     def switch(*args: Any) -> Any:
         index = jnp.asarray(table)[tuple(_place(axis, dim) for axis, dim in symbolic)]
+        for branch, budget in budgets.items():
+            index = jnp.where((index == branch) & _is_over(budget), as_written, index)
         return lax.switch(index, [functools.partial(compat.evaluate, b) for b in bodies], *args)
 
     return compat.trace_closed(switch, [var.aval for var in program.source.invars])
+
+
+def _is_over(budget: MemoryBudget) -> Any:
+    def size(dim: Dim) -> Any:
+        return jnp.asarray(dim).astype(jnp.float32)
+
+    spent, peak = (total(amount, size) for amount in (budget.spent, budget.peak))
+    return spent > jnp.maximum(float(FREE_BYTES), FREE_SHARE * peak)
 
 
 def _possible(axis: BucketedAxis, dim: Dim) -> Sequence[Range]:

@@ -1,6 +1,13 @@
-"""Choose the program to run: by buckets, by measurement, or by the policy alone."""
+"""Choose the program to run: by platform, by buckets, by measurement, or by the policy alone."""
+
+import dataclasses
+import functools
+from typing import Any
 
 import jax
+from jax import lax
+from jaxfuse._base import compat, failure
+from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine import dispatch, tuning
@@ -8,25 +15,68 @@ from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting, rewrite
 
 
+def obstacle(source: Jaxpr) -> str | None:
+    """Why our primitive cannot stand in for a program at all."""
+    if jax.config.values.get("jax_partitioning"):
+        return "jax_partitioning is on, and needs a rule for every operation"
+    if compat.has_high_types(source):
+        return "it takes or returns a type that JAX has yet to lower"
+    return None
+
+
 def optimise(
     program: Program, options: Options, setting: Setting, explaining: bool = False
 ) -> Outcome:
     """While `explaining`, it records its reasons, and runs nothing."""
+    if reason := _reason_to_leave(program):
+        return Outcome(program.source, notes=[f"{reason}: it runs as written."])
+    with failure.survivable(options):
+        if options.platform or len(setting.platforms) == 1:
+            return _for_one_platform(program, options, setting, explaining)
+        return _for_each_platform(program, options, setting)
+    return Outcome(program.source, notes=[failure.note(options)])
+
+
+def _reason_to_leave(program: Program) -> str | None:
     if disabled():
-        return Outcome(program.source, notes=["JAXFUSE_DISABLE is set, so it runs as written."])
+        return "JAXFUSE_DISABLE is set"
     for axis, size in program.bucketed:
         if not jax.export.is_symbolic_dim(size) and axis.range_of(size) is None:
-            where = f"Axis {axis.axis} of {axis.argument} has size {size}"
-            return Outcome(
-                program.source, notes=[f"{where}, outside every range: it runs as written."]
-            )
+            return f"Axis {axis.axis} of {axis.argument} has size {size}, outside every range"
+    reason = obstacle(program.source)
+    return reason and f"Nothing can be merged, since {reason}"
+
+
+def _for_one_platform(
+    program: Program, options: Options, setting: Setting, explaining: bool = False
+) -> Outcome:
     answers, notes = {}, []
     if options.policy == "measure":
         answers, note = tuning.answers_for(program, options, setting, may_run=not explaining)
         notes.append(note)
     plans = []
     for sizes in dispatch.guesses(program):
-        planner = Planner(options, sizes, answers, explaining)
+        planner = Planner(options, setting.platforms[0], sizes, answers, explaining)
         plans.append((planner, rewrite(program.source, setting, planner)))
     groups = [group for planner, _ in plans for group in planner.groups]
     return Outcome(dispatch.choose_when_run(program, plans), groups, notes)
+
+
+def _for_each_platform(program: Program, options: Options, setting: Setting) -> Outcome:
+    """An export may be for several platforms, and each runs what was decided for it."""
+    jaxprs = {
+        name: _for_one_platform(
+            program, options, dataclasses.replace(setting, platforms=(name,))
+        ).jaxpr
+        for name in dict.fromkeys(setting.platforms)
+    }
+    if len(set(map(str, jaxprs.values()))) == 1:
+        return Outcome(jaxprs[setting.platforms[0]])
+    branches = {name: functools.partial(compat.evaluate, jaxpr) for name, jaxpr in jaxprs.items()}
+    # A GPU goes by its maker's name here.
+    default = branches.pop("gpu" if "gpu" in branches else setting.platforms[0])
+
+    def switch(*args: Any) -> Any:
+        return lax.platform_dependent(*args, default=default, **branches)
+
+    return Outcome(compat.trace_closed(switch, [var.aval for var in program.source.invars]))

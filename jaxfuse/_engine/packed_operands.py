@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, Jaxpr, aval
+from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
 from jaxfuse._graph.bodies import Body, bodies_of, body_params
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Fact, Graph
@@ -16,7 +16,7 @@ Chain = list[tuple[JaxprEqn, int]]
 
 def unpack_inside(graph: Graph, eqn: JaxprEqn, loader: Loader) -> None:
     """Each operand that was cut from a packed array becomes that array, and the body cuts it."""
-    if eqn.primitive.name == "shard_map" or any(map(compat.is_state, eqn.effects)):
+    if name_of(eqn) == "shard_map" or any(map(compat.is_state, eqn.effects)):
         return
     bodies = bodies_of(eqn)
     passing = {index: how for body in bodies for index, how in zip(body.operands, body.passing)}
@@ -70,7 +70,7 @@ def _unpacking_first(
 
 def _repeat(build: Builder, eqn: JaxprEqn, x: Atom, skip: int) -> list[Atom]:
     """`eqn` on an operand that lacks its first `skip` axes."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = name_of(eqn), eqn.params
     if name == "reshape":
         return [build.reshape(x, params["new_sizes"][skip:])]
     if name == "transpose":

@@ -1,5 +1,7 @@
 """A traced function, as its author wrote it."""
 
+import copy
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,11 +21,23 @@ class Program:
         self.source = source
         self.paths = tuple(paths) or (None,) * len(source.invars)
         self.bucketed = tuple(bucketed)
-        self.has_state = source.is_high or any(map(compat.is_state, source.effects))
+        self.has_state = any(map(compat.is_state, source.effects))
         # Refs that it makes for itself are nobody else's concern.
         self.outer_effects = {effect for effect in source.effects if not compat.is_state(effect)}
         # What has been worked out from it: rewrites by setting, and a compiled form.
         self.derived: dict[Any, Any] = {}
+
+    @property
+    def low(self) -> "Program":
+        """The same program in operations that can be lowered, which is what the rules work on."""
+        return self._expanded if self.source.is_high else self
+
+    @functools.cached_property
+    def _expanded(self) -> "Program":
+        expanded = copy.copy(self)
+        expanded.source, expanded.derived = compat.expanded(self.source), {}
+        expanded.has_state = any(map(compat.is_state, expanded.source.effects))
+        return expanded
 
     def __repr__(self) -> str:
         return "<as written>"

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import jax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Jaxpr, Spec
+from jaxfuse._base.compat import Jaxpr, Spec, name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine.packed_operands import unpack_inside
 from jaxfuse._graph import sharding
@@ -34,9 +35,9 @@ class Setting:
     # The mesh axes that the compiler partitions over, or None if it does not partition.
     mesh: tuple[tuple[str, int], ...] | None = None
     output_specs: tuple[Spec | None, ...] = ()
-    # For measuring only: the devices that the program spans, and the platforms it is built for.
+    # For measuring only: the devices that the program spans.
     devices: int = field(default=1, compare=False)
-    platforms: tuple[str, ...] = field(default=(), compare=False)
+    platforms: tuple[str, ...] = field(default_factory=lambda: (jax.default_backend(),))
 
 
 def rewrite(
@@ -89,15 +90,15 @@ class _Rewriter:
             if dots := body.of_kind(["dot_general"]):
                 self.planner.near_miss(body, "hoist", dots, reason)
         elif loop.is_scan:
-            hoist_steps.apply(loop, self.planner)
             hoist_sums.apply(loop, self.planner)
+            hoist_steps.apply(loop, self.planner)
         self.improve(body)
         hoist_constants.apply(loop, self.planner)
         if body.changed or any(new is not old.jaxpr for new, old in zip(condition, bodies)):
             loop.close(*condition)
 
     def _can_hoist(self, eqn: JaxprEqn) -> bool:
-        if eqn.primitive.name not in LOOPS or not self.planner.uses("hoist"):
+        if name_of(eqn) not in LOOPS or not self.planner.uses("hoist"):
             return False
         return steps_of(eqn) not in (0, 1) and not any(map(compat.is_state, eqn.effects))
 
@@ -142,16 +143,20 @@ class _Rewriter:
 
 
 def is_contraction(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in CONTRACTIONS
+    return name_of(eqn) in CONTRACTIONS
 
 
 def checkpoints_a_loop(jaxpr: Jaxpr, differentiated: bool) -> bool:
     """Whether a loop recomputes values to save memory, or will once it is differentiated."""
 
     def is_checkpoint(eqn: JaxprEqn) -> bool:
-        return eqn.primitive.name == "remat2" and eqn.params["differentiated"] >= differentiated
+        if name_of(eqn) == "remat2":
+            return eqn.params["differentiated"] >= differentiated
+        # Under `jax_remat3` it is a high-level operation, and leaves only a scope's name behind.
+        is_high = type(eqn.params.get("_prim")).__name__ == "RematTraced"
+        return is_high or "rematted_computation" in str(eqn.source_info.name_stack)
 
     def in_loop(eqn: JaxprEqn) -> bool:
-        return eqn.primitive.name == "scan" and compat.contains(eqn.params["jaxpr"], is_checkpoint)
+        return name_of(eqn) == "scan" and compat.contains(eqn.params["jaxpr"], is_checkpoint)
 
     return compat.contains(jaxpr, in_loop)

@@ -33,7 +33,7 @@ def obstacle(program: Program, options: Options, setting: Setting) -> str | None
     types = [var.aval for var in (*source.invars, *source.outvars)]
     if program.has_state or compat.observable(source.effects):
         return "it has effects"
-    if compat.contains(source, lambda eqn: eqn.primitive.name == "while"):
+    if compat.contains(source, lambda eqn: compat.name_of(eqn) == "while"):
         return "a while loop might not end on made-up inputs"
     if compat.contains(source, _is_foreign):
         return "it calls code outside JAX"

@@ -14,6 +14,7 @@ import tqdm
 from jaxfuse._base import compat, timing
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options
+from jaxfuse._cost.machines import machine_for
 from jaxfuse._cost.planner import Decision, Planner
 from jaxfuse._engine import trial, tuning_cache
 from jaxfuse._engine.program import Program
@@ -45,7 +46,13 @@ def answers_for(
     agree = trial.agreement(setting) if may_run else lambda value: value
     key = tuning_cache.key_for(program, options, setting)
     # Nothing here belongs to the trace or the lowering that is under way.
-    with jax.core.eval_context():
+    with (
+        jax.core.eval_context(),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),
+    ):
         answers = agree(tuning_cache.load(key))
         if answers is None and may_run:
             answers = _Search(program, options, setting, agree, realise).run()
@@ -107,12 +114,12 @@ class _Search:
         return {d.name: d.merged for d in best.decisions}
 
     def _plan(self, by_kind: Answers, otherwise: bool | None = None) -> _Candidate:
-        planner = Planner(self.options, answers=by_kind, otherwise=otherwise)
+        planner = Planner(self.options, jax.default_backend(), answers=by_kind, otherwise=otherwise)
         return _Candidate(rewrite(self.program.source, self.setting, planner), planner.decisions)
 
     def _doubtful(self, plan: _Candidate, flipped: set[str]) -> Decision | None:
         """The decision whose opposite stands to gain most, counting its repeats."""
-        limit = CERTAIN if Planner(self.options).machine.measured else math.inf
+        limit = CERTAIN if machine_for(jax.default_backend()).measured else math.inf
         repeats = Counter(d.kind for d in plan.decisions)
 
         def promise(d: Decision) -> float:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.compat import Jaxpr, name_of
 
 CALLS = ("jit", "remat2", "shard_map")
 LOOPS = ("scan", "while")
@@ -21,7 +21,7 @@ class Body(NamedTuple):
 
 def bodies_of(eqn: JaxprEqn) -> list[Body]:
     """A loop's own body comes last."""
-    name, params, count = eqn.primitive.name, eqn.params, len(eqn.invars)
+    name, params, count = name_of(eqn), eqn.params, len(eqn.invars)
     if name in CALLS:
         return [Body(params["jaxpr"], range(count), ["whole"] * count)]
     if name == "cond":
@@ -45,7 +45,7 @@ def bodies_of(eqn: JaxprEqn) -> list[Body]:
 
 def body_params(eqn: JaxprEqn, jaxprs: Sequence[Jaxpr]) -> dict[str, Any]:
     """The parameters that put `jaxprs` in the places that `bodies_of` lists."""
-    if eqn.primitive.name == "cond":
+    if name_of(eqn) == "cond":
         return {"branches": tuple(jaxprs)}
-    names = ["cond_jaxpr", "body_jaxpr"] if eqn.primitive.name == "while" else ["jaxpr"]
+    names = ["cond_jaxpr", "body_jaxpr"] if name_of(eqn) == "while" else ["jaxpr"]
     return dict(zip(names, jaxprs, strict=True))

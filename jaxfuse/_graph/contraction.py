@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom, Dim, Shape, aval
+from jaxfuse._base.compat import Atom, Dim, Shape, aval, name_of
 from jaxfuse._graph.builder import Builder, inserted, named_sharding, shape, with_item
 from jaxfuse._graph.graph import Graph, Refusal, explicit_spec
 
@@ -93,7 +93,7 @@ class Contraction:
         # The result's type and sharding stand for the first two. A dot's axes can be realigned.
         implied = ["preferred_element_type", "out_sharding"] + ["dimension_numbers"] * self.is_dot
         params = tuple(item for item in self.eqn.params.items() if item[0] not in implied)
-        return self.eqn.primitive.name, params
+        return name_of(self.eqn), params
 
     @property
     def mergeable(self) -> bool:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, Jaxpr, Spec, aval
+from jaxfuse._base.compat import Atom, Jaxpr, Spec, aval, name_of
 from jaxfuse._graph.primitives import CUTS, REPEATABLE, VIEWS
 
 
@@ -63,6 +63,7 @@ class Graph:
         # Equations that may yet be merged. Using one as a twin could close a cycle.
         self.withheld: Container[JaxprEqn] = ()
         self._live: set[JaxprEqn] = set()
+        self._wanted: set[Var] = set()
         self._redirected: dict[Var, Atom] = {}
         self._seen: dict[Hashable, JaxprEqn] = {}
         self._previous_effect: dict[JaxprEqn, JaxprEqn] = {}
@@ -83,7 +84,7 @@ class Graph:
 
     def add(self, eqn: JaxprEqn) -> Sequence[Var]:
         """Take over `eqn`, and return its results or those of an equal equation."""
-        name = eqn.primitive.name
+        name = name_of(eqn)
         if name in REPEATABLE:
             key = (name, eqn.ctx, *map(identity, eqn.invars), *eqn.params.items())
             twin = self._seen.setdefault(key, eqn)
@@ -118,7 +119,15 @@ class Graph:
 
     def keep(self, atoms: Iterable[Atom]) -> None:
         """Count `atoms` as paid for, so that later proposals can use them for nothing."""
-        self._live.update(self.added_for(atoms))
+        atoms = list(atoms)
+        added = self.added_for(atoms)
+        self._live.update(added)
+        operands = (x for eqn in added for x in eqn.invars)
+        self._wanted.update(x for x in (*atoms, *operands) if isinstance(x, Var))
+
+    def is_wanted(self, var: Var) -> bool:
+        """Whether something that was kept uses `var`."""
+        return var in self._wanted
 
     def substitute(self, old: JaxprEqn, operands: Sequence[Atom], **params: Any) -> None:
         """Edit an equation where it stands, so that it keeps its place among effects."""
@@ -145,7 +154,7 @@ class Graph:
     def producer(self, atom: Atom, *names: str) -> JaxprEqn | None:
         """The equation that makes `atom`, provided that it is one of `names`, if any are given."""
         eqn = self.definition.get(atom) if isinstance(atom, Var) else None
-        if eqn is None or (names and eqn.primitive.name not in names):
+        if eqn is None or (names and name_of(eqn) not in names):
             return None
         self.refresh(eqn)
         return eqn
@@ -166,7 +175,7 @@ class Graph:
     def ancestors(self, atoms: Iterable[Atom], done: set[JaxprEqn] | None = None) -> list[JaxprEqn]:
         """The equations that `atoms` need, each after those that it needs, apart from `done`."""
         roots = (self.producer(self.current(atom)) for atom in atoms)
-        return self._sorted(filter(None, roots), done or set())
+        return self.in_order(filter(None, roots), done or set())
 
     def added_for(self, atoms: Iterable[Atom]) -> list[JaxprEqn]:
         """The equations that would come to life if `atoms` were used."""
@@ -178,11 +187,11 @@ class Graph:
             return
         self.outputs = [self.current(atom) for atom in self.outputs]
         ends = [*map(self.producer, self.outputs), self._last_effect]
-        live = self._sorted(filter(None, ends), set())
+        live = self.in_order(filter(None, ends), set())
         self._live = set(live)
         old = [eqn for eqn in self.eqns if eqn in self._live]
-        in_order = not self._redirected and len(old) == len(live)
-        self.eqns = old if in_order else self._sorted([*old, *live], set())
+        is_sorted = not self._redirected and len(old) == len(live)
+        self.eqns = old if is_sorted else self.in_order([*old, *live], set())
         self.position = {eqn: index for index, eqn in enumerate(self.eqns)}
         users: dict[Var, list[JaxprEqn | None]] = defaultdict(list)
         for user, atoms in [*((eqn, eqn.invars) for eqn in self.eqns), (None, self.outputs)]:
@@ -192,7 +201,8 @@ class Graph:
         self.users = users
         self._unsettled = False
 
-    def _sorted(self, roots: Iterable[JaxprEqn], done: set[JaxprEqn]) -> list[JaxprEqn]:
+    def in_order(self, roots: Iterable[JaxprEqn], done: Container[JaxprEqn]) -> list[JaxprEqn]:
+        """`roots` and all that they need, each after what it needs, apart from `done`."""
         order: list[JaxprEqn] = []
         seen: set[JaxprEqn] = set()
         path: list[tuple[JaxprEqn | None, Iterator[JaxprEqn]]] = [(None, iter(roots))]
@@ -216,7 +226,7 @@ class Graph:
     def of_kind(self, kinds: Iterable[str]) -> list[JaxprEqn]:
         self.settle()
         names = frozenset(kinds)
-        return [eqn for eqn in self.eqns if eqn.primitive.name in names]
+        return [eqn for eqn in self.eqns if name_of(eqn) in names]
 
     def reuse_of(self, atoms: Iterable[Atom]) -> float:
         reuses = (self.reuses.get(atom, 1) for atom in atoms if isinstance(atom, Var))

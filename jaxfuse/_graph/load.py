@@ -7,15 +7,16 @@ from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Var
+from jax.extend.core.primitives import stop_gradient_p
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, Jaxpr
+from jaxfuse._base.compat import Atom, Jaxpr, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
 from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.primitives import CONTRACTIONS, IDENTITIES, VIEWS
 
-OUR_CALL = "combine_parallel"
+OUR_CALL, DERIVED_CALL = "combine_parallel", "combine_parallel_derived"
 # JAX lowers a function once however often it is called. Inlining a large one gives that up.
 SMALL_BODY = 24
 
@@ -45,7 +46,7 @@ class Loader:
         for var, constant in zip(body.constvars, getattr(jaxpr, "consts", ())):
             values[var] = graph.add(compat.holding(Var(var.aval), constant))[0]
         kept_whole = self._kept_whole(body.eqns)
-        for eqn in body.eqns:
+        for eqn in _with_tags_on_producers(body.eqns):
             operands = [values[x] if isinstance(x, Var) else x for x in eqn.invars]
             source = eqn.source_info if call is None else _inside(call, eqn)
             # A ref's effects name its variable, and no call with such effects is inlined.
@@ -53,7 +54,7 @@ class Loader:
             copy = eqn.replace(invars=operands, outvars=list(results), source_info=source)
             if _has_idle_sharding(eqn):
                 copy.params = eqn.params | {"sharding": None}
-            if eqn.primitive.name in IDENTITIES:
+            if name_of(eqn) in IDENTITIES:
                 results = operands
             elif undone := _undo_unpacking(graph, copy):
                 results, graph.changed = undone, True
@@ -66,13 +67,15 @@ class Loader:
         return [values[x] if isinstance(x, Var) else x for x in body.outvars]
 
     def _inlinable(self, eqn: JaxprEqn) -> Jaxpr | None:
-        name, params = eqn.primitive.name, eqn.params
+        name, params = name_of(eqn), eqn.params
         if name in ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"):
             body = params["call_jaxpr"]
         elif name == "jit" and compat.is_plain_jit(eqn):
             body = params["jaxpr"]
         elif name == OUR_CALL and params["options"].same_as(self.options):
-            body = params["program"].source
+            body = params["program"].low.source
+        elif name == DERIVED_CALL and params["options"].same_as(self.options):
+            body = params["call_jaxpr"]
         elif name == "remat2" and not (params["differentiated"] and params["prevent_cse"]):
             body = params["jaxpr"]
         else:
@@ -85,7 +88,7 @@ class Loader:
 
     def _kept_whole(self, eqns: Sequence[JaxprEqn]) -> set[JaxprEqn]:
         """Calls to a large function that is called again, with nothing to share between calls."""
-        jits = [eqn for eqn in eqns if eqn.primitive.name == "jit"]
+        jits = [eqn for eqn in eqns if name_of(eqn) == "jit"]
         calls = Counter(eqn.params["jaxpr"] for eqn in jits)
         large = {b for b, count in calls.items() if count > 1 and len(b.eqns) > SMALL_BODY}
         if not large:
@@ -109,12 +112,12 @@ UNPACKING_SCOPE = "jaxfuse_unpack"
 def is_unpacking(eqn: JaxprEqn) -> bool:
     """Whether an equation takes packed weights apart."""
     views = ("split", "unstack", "transpose", "reshape")
-    return eqn.primitive.name in views and UNPACKING_SCOPE in str(eqn.source_info.name_stack)
+    return name_of(eqn) in views and UNPACKING_SCOPE in str(eqn.source_info.name_stack)
 
 
 def _undo_unpacking(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
     """A join or a transpose that the function itself makes may have been made by `pack`."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = name_of(eqn), eqn.params
     earlier = (
         graph.producer(eqn.invars[0]) if name in ("transpose", "concatenate", "stack") else None
     )
@@ -130,9 +133,24 @@ def _undo_unpacking(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
     return [] if whole is None else [whole]
 
 
+def _with_tags_on_producers(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """A compiler tag on a value is meant for the operation that makes it, wherever that goes."""
+    eqns = list(eqns)
+    tags = [i for i, eqn in enumerate(eqns) if name_of(eqn) == "xla_metadata_value"]
+    made_at = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars} if tags else {}
+    for index in tags:
+        tag = eqns[index]
+        if isinstance(value := tag.invars[0], Var) and value in made_at:
+            place = made_at[tag.outvars[0]] = made_at[value]
+            context = compat.tagged(eqns[place], dict(tag.params["xla_metadata_kvs"]))
+            eqns[place] = eqns[place].replace(ctx=context)
+            eqns[index] = tag.replace(primitive=stop_gradient_p, params={})
+    return eqns
+
+
 def _has_idle_sharding(eqn: JaxprEqn) -> bool:
     """A backward pass casts to the sharding that the value already has."""
-    if eqn.primitive.name != "convert_element_type" or eqn.params["sharding"] is None:
+    if name_of(eqn) != "convert_element_type" or eqn.params["sharding"] is None:
         return False
     typed = isinstance(eqn.params["sharding"], jax.NamedSharding)
     return typed and compat.aval(eqn.invars[0]).sharding == eqn.params["sharding"]
@@ -147,7 +165,7 @@ def _inputs_of_dots(jaxpr: Jaxpr) -> set[int]:
     """The inputs that reach a dot or a further call, as they are or as a cast or a view."""
     wanted: set[Atom] = set()
     for eqn in reversed(jaxpr.eqns):
-        name = eqn.primitive.name
+        name = name_of(eqn)
         passes = name in VIEWS or name == "convert_element_type"
         calls_dots = name == "jit" and _inputs_of_dots(eqn.params["jaxpr"])
         if name in CONTRACTIONS or calls_dots or (passes and eqn.outvars[0] in wanted):

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, aval
 from jaxfuse._graph.bodies import Body
+from jaxfuse._graph.builder import with_item
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.primitives import REPEATABLE
 
@@ -39,6 +40,8 @@ class Loop:
         carried = [(inner, atom) for inner, atom, how in inputs if how == "carried"]
         self.carries = [Carry(*pair, final) for pair, final in zip(carried, eqn.outvars)]
         self.ys = list(eqn.outvars[len(carried) :])
+        # Values of the body that are offered for every step. The loop stores those that get used.
+        self.histories: dict[Var, Atom] = {}
 
     @property
     def is_scan(self) -> bool:
@@ -73,6 +76,32 @@ class Loop:
         known = self.body.spec(inner)
         self.outer.specs[var] = None if known is None else ((), *known)
         return var
+
+    def history(self, inner: Atom) -> Atom:
+        """The values that `inner` takes, for use after the loop."""
+        if inner in self.xs:
+            return self.outer.current(self.xs[inner])
+        slices = self.body.outputs[len(self.carries) :]
+        known = [*zip(self.ys, slices), *self.histories.items()]
+        var = next((var for var, value in known if value is inner), None)
+        if var is None:
+            self.histories[var := self.for_all_steps(inner)] = inner
+        return var
+
+    def store_histories(self) -> None:
+        """Add an output for each history that an accepted rewrite has put to use."""
+        for var in [var for var in self.histories if self.outer.is_wanted(var)]:
+            self.ys.append(var)
+            self.body.set_outputs([*self.body.outputs, self.histories.pop(var)])
+            self.outer.definition[var] = self.eqn
+        self.body.changed = True
+
+    def drop(self, carry: Carry) -> None:
+        """Remove a carry whose result is now computed outside."""
+        index = self.carries.index(carry)
+        del self.carries[index]
+        self.body.set_outputs(with_item(self.body.outputs, index))
+        self.store_histories()
 
     def scan_params(self, body: Graph, consts: int, carried: int) -> dict[str, Any]:
         xs, ys = len(body.inputs) - consts - carried, len(body.outputs) - carried

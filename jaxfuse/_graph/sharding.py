@@ -11,7 +11,7 @@ from dataclasses import replace
 import jax
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, Shape, Spec, aval
+from jaxfuse._base.compat import Atom, Shape, Spec, aval, name_of
 from jaxfuse._graph.graph import Fact, Graph, explicit_spec, spec_of
 from jaxfuse._graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
 
@@ -75,7 +75,7 @@ def _starts(shape: Shape) -> list[Hashable]:
 
 
 def _asked_for(graph: Graph, eqn: JaxprEqn) -> list[Spec | None] | None:
-    name = eqn.primitive.name
+    name = name_of(eqn)
     if name == "shard_map":
         asked = eqn.params["out_specs"]
     elif name == "sharding_constraint":
@@ -125,7 +125,7 @@ def _refine(graph: Graph, atom: Atom, proposed: Spec) -> None:
 
 
 def _labels(graph: Graph, eqn: JaxprEqn) -> Labels | None:
-    name, params = eqn.primitive.name, eqn.params
+    name, params = name_of(eqn), eqn.params
     shapes = [getattr(compat.aval(x), "shape", ()) for x in (*eqn.invars, *eqn.outvars)]
     if not eqn.invars or not eqn.outvars:
         return None
@@ -187,7 +187,7 @@ def inside_call(
     eqn: JaxprEqn, facts: Sequence[Fact], mesh: Mapping[str, int] | None, forced: bool
 ) -> tuple[list[Fact], Mapping[str, int] | None]:
     """Adjust the facts and the mesh for a body whose equation places its operands itself."""
-    if mesh is not None and eqn.primitive.name == "shard_map":
+    if mesh is not None and name_of(eqn) == "shard_map":
         body_mesh = (
             compat.opened(eqn.params["jaxpr"]).invars[0].aval.sharding.mesh if facts else None
         )

@@ -51,7 +51,7 @@ def choose_packs(found: Captured, leaves: Sequence[Leaf], first: int) -> tuple[l
             program, options, setting, True, lambda j: realise(packs_of(j))
         )
         notes.append(note)
-    planner = Planner(options, answers=answers, explaining=True)
+    planner = Planner(options, setting.platforms[0], answers=answers, explaining=True)
     jaxpr = rewrite(program.source, setting, planner, always_normalise=True)
     return packs_of(jaxpr), report_on(program, Outcome(jaxpr, planner.groups, notes))
 
@@ -152,4 +152,4 @@ def _as_applied(
     ]
     facts = (*(Fact(spec=spec) for spec in specs), *(setting.facts[i] for i in others))
     setting = dataclasses.replace(setting, facts=facts)
-    return rewrite(jaxpr, setting, Planner(found.options)), setting
+    return rewrite(jaxpr, setting, Planner(found.options, setting.platforms[0])), setting

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Jaxpr, Shape
+from jaxfuse._base.compat import Jaxpr, Shape, name_of
 from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.builder import inserted, shape, with_item
 from jaxfuse._graph.primitives import CONTRACTIONS, ELEMENTWISE, IDENTITIES, JOINS
@@ -82,12 +82,12 @@ class _Walk:
             operands = [origins.get(x, ()) if isinstance(x, Var) else () for x in eqn.invars]
             if not any(operands):
                 continue
-            if eqn.primitive.name != "shard_map" and bodies_of(eqn):
+            if name_of(eqn) != "shard_map" and bodies_of(eqn):
                 self._enter(eqn, operands)
             elif result := _carried_through(eqn, operands):
                 origins[eqn.outvars[0]] = result
             else:
-                self._use([o for own in operands for o in own], eqn.primitive.name in CONTRACTIONS)
+                self._use([o for own in operands for o in own], name_of(eqn) in CONTRACTIONS)
         self._use(
             [o for x in jaxpr.outvars if isinstance(x, Var) for o in origins.get(x, ())], False
         )
@@ -120,7 +120,7 @@ class _Walk:
 
 def _carried_through(eqn: JaxprEqn, operands: Sequence[tuple[Origin, ...]]) -> tuple[Origin, ...]:
     """The origins of an equation's result, if it is still a function of weights alone."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = name_of(eqn), eqn.params
     if not all(own or not getattr(x.aval, "shape", ()) for own, x in zip(operands, eqn.invars)):
         return ()
     sizes = shape(eqn.outvars[0]) if len(eqn.outvars) == 1 else ()

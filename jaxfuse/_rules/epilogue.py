@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import aval
+from jaxfuse._base.compat import aval, name_of
 from jaxfuse._cost.planner import Planner, Propose
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
@@ -62,7 +62,7 @@ class _Epilogues:
         return merged
 
     def match(self, eqn: JaxprEqn) -> Sequence[Bucket]:
-        name = eqn.primitive.name
+        name = name_of(eqn)
         if name in CUTS and is_unpacking(eqn):
             self.chains.setdefault(eqn, _Chain())
         elif name in CUTS and len(eqn.outvars) in self.group_sizes:
@@ -83,7 +83,7 @@ class _Epilogues:
             return ()
         branch = self.branch[eqn] = self.graph.piece_index[piece]
         kind = (eqn.primitive, eqn.ctx, *eqn.params.items(), *(aval(x).dtype for x in eqn.invars))
-        sizes = shape(piece) if eqn.primitive.name in lockstep.WITH_AXES else None
+        sizes = shape(piece) if name_of(eqn) in lockstep.WITH_AXES else None
         key = (*cuts, kind, sizes)
         # A branch may do the same thing to its piece twice: pair them up in order.
         self.arrivals[key, branch] += 1
@@ -117,7 +117,7 @@ class _Epilogues:
 
     def _is_small_reduction(self, eqn: JaxprEqn) -> bool:
         """A reduction over axes of size 1 is only a reshape, and does not count."""
-        if eqn.primitive.name not in REDUCTIONS:
+        if name_of(eqn) not in REDUCTIONS:
             return False
         before, after = (joining.elements(self.planner, x) for x in (eqn.invars[0], *eqn.outvars))
         return after < before < LEAST_REDUCED
@@ -130,7 +130,7 @@ class _Epilogues:
         (cut,) = ready
         axis: int = cut.params["axis"]
         target = self.merged_axes.get(_pieces(cut), axis)
-        if cut.primitive.name == "unstack" and target != axis:
+        if name_of(cut) == "unstack" and target != axis:
             # One transpose here saves one for each value of the forward pass that it meets.
             build = Builder(self.graph, cut)
             pieces = build.unstack(build.move_axis(cut.invars[0], axis, target), target)
@@ -146,6 +146,8 @@ class _Epilogues:
         except Refusal:
             return ()
         if not self.planner.options.forced and not self.planner.expects_gain(offer)[0]:
+            return ()
+        if self.planner.reserve_memory(self.graph, offer):
             return ()
         return self.planner.carry_out(self.graph, offer)
 

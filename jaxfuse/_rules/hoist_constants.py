@@ -22,7 +22,7 @@ def apply(loop: Loop, planner: Planner) -> None:
         replacements = dict(zip(results, loop.before_loop(results)))
         others = set(loop.body.ancestors(results)).difference(members)
         inputs = sorted(others, key=loop.body.position.__getitem__)
-        return Proposal(replacements, inputs, loop.body, loop.steps, riskless=True)
+        return Proposal(replacements, inputs, loop, riskless=True)
 
     if offer := planner.choose(loop.outer, "hoist", [members], propose, loop.body):
         for inner, value in offer.proposal.replacements.items():

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom
+from jaxfuse._base.compat import Atom, name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
@@ -31,7 +31,7 @@ def apply(loop: Loop, planner: Planner) -> None:
         )
         axis = 0 if role == "batch" else len(lhs.batch) + fixed[0] * len(lhs.free)
         result = build.move_axis(op.emit(build, lhs, rhs, new_axis=axis), axis, 0)
-        return Proposal({op.result: result}, body=loop.body, steps=loop.steps, stored=[result])
+        return Proposal({op.result: result}, loop=loop)
 
     for eqn in loop.body.of_kind(LIGHT | {"dot_general"}):
         loop.body.refresh(eqn)
@@ -39,7 +39,7 @@ def apply(loop: Loop, planner: Planner) -> None:
             continue
         if not all(x in foreseeable or x in loop.xs for x in eqn.invars if isinstance(x, Var)):
             continue
-        if eqn.primitive.name in LIGHT:
+        if name_of(eqn) in LIGHT:
             foreseeable.update(eqn.outvars)
         elif Contraction.of(eqn).mergeable:
             offer = planner.choose(loop.outer, "hoist", [[eqn]], propose, loop.body)

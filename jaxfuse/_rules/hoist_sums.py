@@ -1,86 +1,85 @@
 """The "hoist" rule, third part: dots that are summed step by step become one, after the loop."""
 
-import functools
+import math
 from collections.abc import Sequence
 
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom
+from jaxfuse._base.compat import Atom, aval
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
-from jaxfuse._graph.contraction import Contraction
+from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.loop import Carry, Loop
+from jaxfuse._rules import sum as sum_rule
 from jaxfuse._rules.terms import SUMS, Term, read_sum, write_sum
 
 
 def apply(loop: Loop, planner: Planner) -> None:
-    _Sinker(loop, planner).run()
+    loop.body.settle()
+    for carry, after in list(zip(loop.carries, loop.body.outputs)):
+        _sink(loop, planner, carry, after)
 
 
-class _Sinker:
-    def __init__(self, loop: Loop, planner: Planner) -> None:
-        self.loop, self.planner = loop, planner
-        self.history = functools.cache(self._history)
-        self.saved: dict[Atom, Atom] = {}
+def _sink(loop: Loop, planner: Planner, carry: Carry, after: Atom) -> None:
+    body, outer = loop.body, loop.outer
+    body.settle()
+    root = body.producer(after, *SUMS)
+    if root is None or body.users[root.outvars[0]] != [None] or not body.sole_user(carry.inner):
+        return
+    found = read_sum(body, root)
+    terms = [term for term in found.terms if term.value is not carry.inner or term.negative]
+    members = [term.op.eqn for term in terms if term.op and term.op.is_dot]
+    if len(terms) == len(found.terms) or not members:
+        return
+    if len(members) < len(terms) or len({sum_rule.key(body, term) for term in terms}) > 1:
+        reason = "Its running sum has terms of another kind too, which may be there to cancel it."
+        planner.near_miss(body, "hoist", members, reason)
+        return
 
-    def run(self) -> None:
-        loop, body = self.loop, self.loop.body
-        body.settle()
-        outputs = body.outputs
-        kept = [pair for c, after in zip(loop.carries, outputs) if (pair := self._sink(c, after))]
-        slices = [*outputs[len(loop.carries) :], *self.saved]
-        loop.carries = [carry for carry, _ in kept]
-        loop.ys += [var for var in self.saved.values() if isinstance(var, Var)]
-        body.set_outputs([*(after for _, after in kept), *slices])
+    def propose(members: Sequence[JaxprEqn]) -> Proposal:
+        build, first = Builder(outer, members[0]), terms[0]
+        operands = _for_all_steps(loop, build, terms)
+        start = [] if _is_zero(loop, carry.initial) else [Term(carry.initial, False)]
+        dots = Term(first.finish(build, operands, is_whole_sum=not start), first.negative)
+        total = write_sum(Builder(outer, root), [*start, dots], aval(carry.final).dtype)
+        return Proposal({carry.final: total}, found.additions, loop)
 
-    def _sink(self, carry: Carry, after: Atom) -> tuple[Carry, Atom] | None:
-        """What is left of a carry and its next value once its dots have gone, if anything."""
-        loop, body = self.loop, self.loop.body
-        root = body.producer(after, *SUMS)
-        if root is None or body.users[root.outvars[0]] != [None] or not body.sole_user(carry.inner):
-            return carry, after
-        terms, additions = read_sum(body, root)
-        if not any(term.value is carry.inner and not term.negative for term in terms):
-            return carry, after
-        totals = [self._total(term, carry, additions[0]) for term in terms]
-        sunk = [Term(total, t.negative) for t, total in zip(terms, totals) if total is not None]
-        if not sunk:
-            return carry, after
-        left = [term for term, total in zip(terms, totals) if total is None]
-        rest = Carry(carry.inner, carry.initial, Var(carry.final.aval)) if len(left) > 1 else None
-        if rest:
-            sunk.insert(0, Term(rest.final, False))
-        elif not self._is_zero(carry.initial):
-            sunk.insert(0, Term(carry.initial, False))
-        loop.outer.redirect({carry.final: write_sum(Builder(loop.outer, root), sunk)})
-        body.changed = True
-        return rest and (rest, write_sum(Builder(body, root), left))
+    if offer := planner.choose(outer, "hoist", [members], propose, body, question="sink"):
+        outer.redirect(offer.proposal.replacements)
+        loop.drop(carry)
 
-    def _total(self, term: Term, carry: Carry, addition: JaxprEqn) -> Atom | None:
-        if term.op is None or not term.op.is_dot:
-            return None
-        loop, op = self.loop, Contraction.of(term.op.eqn)
-        unsaved = [
-            x.value for x in op.operands if x.value not in loop.xs and x.value not in self.saved
+
+def _for_all_steps(loop: Loop, build: Builder, terms: Sequence[Term]) -> list[Operand]:
+    """The operands of one dot, in which the terms of each step stay side by side."""
+    pairs = []
+    for term in terms:
+        assert term.op is not None
+        pair = [
+            x.with_new_axis(loop.history(x.value), "summed")
+            for x in Contraction.of(term.op.eqn).operands
         ]
+        if term.negative != terms[0].negative:
+            pair[0] = pair[0].holding(build.apply(lax.neg, pair[0].value))
+        pairs.append(pair)
+    if len(pairs) == 1:
+        return pairs[0]
+    return [_side_by_side(build, column) for column in zip(*pairs)]
 
-        def propose(members: Sequence[JaxprEqn]) -> Proposal:
-            operands = [x.with_new_axis(self.history(x.value), "summed") for x in op.operands]
-            total = term.finish(Builder(loop.outer, members[0]), operands)
-            stored = [self.history(value) for value in unsaved]
-            return Proposal({carry.final: total}, [addition], loop.body, loop.steps, stored)
 
-        offer = self.planner.choose(loop.outer, "hoist", [[op.eqn]], propose, loop.body)
-        if offer is None:
-            return None
-        self.saved.update((value, self.history(value)) for value in unsaved)
-        return offer.proposal.replacements[carry.final]
+def _side_by_side(build: Builder, column: Sequence[Operand]) -> Operand:
+    """With one axis for the steps, and one for all else that the operands sum over."""
+    parts = []
+    for x in column:
+        moved = build.transpose(x.value, [*x.batch, *x.summed, *x.free])
+        (steps, *inner), batch, free = x.sizes(x.summed), x.sizes(x.batch), x.sizes(x.free)
+        parts.append(build.reshape(moved, (*batch, steps, math.prod(inner), *free)))
+    first, axes = len(column[0].batch), tuple(range(len(shape(parts[0]))))
+    joined = build.join(parts, first + 1)
+    return Operand(joined, axes[:first], axes[first : first + 2], axes[first + 2 :])
 
-    def _history(self, value: Var) -> Atom:
-        loop = self.loop
-        return loop.outer.current(loop.xs[value]) if value in loop.xs else loop.for_all_steps(value)
 
-    def _is_zero(self, atom: Atom) -> bool:
-        while eqn := self.loop.outer.producer(atom, "broadcast_in_dim", "pvary"):
-            atom = eqn.invars[0]
-        return not isinstance(atom, Var) and not shape(atom) and bool(atom.val == 0)
+def _is_zero(loop: Loop, atom: Atom) -> bool:
+    while eqn := loop.outer.producer(atom, "broadcast_in_dim", "pvary"):
+        atom = eqn.invars[0]
+    return not isinstance(atom, Var) and not shape(atom) and bool(atom.val == 0)

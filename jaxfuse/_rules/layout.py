@@ -63,7 +63,9 @@ def _is_candidate(graph: Graph, planner: Planner, op: Contraction) -> bool:
     lopsided = weight >= LEAST_RATIO * rows
     # Turning a weight round costs more than it saves, unless that is done once for many uses.
     is_ready = _is_free_to_turn(graph, op) or graph.reuse_of(op.eqn.invars[1:]) > 1
-    is_real = jnp.issubdtype(aval(op.result).dtype, jnp.floating)
+    # For narrow types XLA has other kernels, and would widen a weight that goes first.
+    dtypes = [aval(x).dtype for x in op.eqn.invars]
+    is_real = all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 4 for dtype in dtypes)
     return lopsided and is_ready and is_real and graph.mesh is None and not op.is_sharded(graph)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import Atom, Shape, aval
+from jaxfuse._base.compat import Atom, Shape, aval, name_of
 from jaxfuse._graph.builder import Builder, inserted, shape, with_item
 from jaxfuse._graph.graph import Refusal, explicit_spec, identity
 from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
@@ -25,12 +25,12 @@ def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list
     first, axis = members[0], cut.params["axis"]
     columns = list(zip(*(eqn.invars for eqn in members)))
     results = [shape(eqn.outvars[0]) for eqn in members]
-    if first.params.get("sharding") is not None and first.primitive.name in ELEMENTWISE:
+    if first.params.get("sharding") is not None and name_of(first) in ELEMENTWISE:
         raise Refusal("The branches reshard their results.")
     has_branch_axis = len(set(results)) == 1 and any(
         build.graph.producer(x, "unstack") for x in first.invars
     )
-    if first.primitive.name in ELEMENTWISE and cut.primitive is lax.split_p and not has_branch_axis:
+    if name_of(first) in ELEMENTWISE and cut.primitive is lax.split_p and not has_branch_axis:
         if len({with_item(result, axis) for result in results}) > 1:
             raise Refusal("The branches broadcast to different shapes.")
         widths = tuple(result[axis] for result in results)
@@ -39,7 +39,7 @@ def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list
         return build.split(_elementwise(build, first, operands, whole), widths, axis)
     if len(set(results)) > 1:
         raise Refusal("The branches differ in shape.")
-    if first.primitive.name in WITH_AXES:
+    if name_of(first) in WITH_AXES:
         return build.unstack(*_with_branch_axis(build, first, build.stack(columns[0], axis), axis))
     axis = axis if len(shape(cut.outvars[0])) == len(results[0]) else 0
     operands = [_stacked(build, column, results[0], axis) for column in columns]
@@ -48,7 +48,7 @@ def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list
 
 
 def _elementwise(build: Builder, eqn: JaxprEqn, operands: Sequence[Atom], result: Shape) -> Atom:
-    if eqn.primitive.name in NOT_BROADCASTING:
+    if name_of(eqn) in NOT_BROADCASTING:
         operands = [build.broadcast(operand, result) for operand in operands]
     return build.emit(eqn.primitive, *operands, **eqn.params)
 
@@ -83,7 +83,7 @@ def _stacked(build: Builder, column: Sequence[Atom], result: Shape, axis: int) -
 
 
 def _reduced(build: Builder, eqn: JaxprEqn, x: Atom, axes: tuple[int, ...]) -> Atom:
-    combine = PAIRWISE.get(eqn.primitive.name)
+    combine = PAIRWISE.get(name_of(eqn))
     size = shape(x)[-1]
     is_short = axes == (len(shape(x)) - 1,) and isinstance(size, int) and 0 < size <= SHORT_AXIS
     if not (
@@ -96,7 +96,7 @@ def _reduced(build: Builder, eqn: JaxprEqn, x: Atom, axes: tuple[int, ...]) -> A
 
 def _with_branch_axis(build: Builder, eqn: JaxprEqn, x: Atom, axis: int) -> tuple[Atom, int]:
     """`eqn` on an operand with one more axis, and where that axis ends up."""
-    name, params, count = eqn.primitive.name, eqn.params, shape(x)[axis]
+    name, params, count = name_of(eqn), eqn.params, shape(x)[axis]
     old, new = shape(eqn.invars[0]), shape(eqn.outvars[0])
 
     def shifted(axes: Sequence[int], past: int) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """The "sum" rule: `a @ b + c @ d` becomes one dot, joined on the axis that it sums over."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
@@ -13,66 +12,79 @@ from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
 from jaxfuse._rules import joining
-from jaxfuse._rules.terms import SUMS, Term, is_inner, read_sum, write_sum
+from jaxfuse._rules.terms import SUMS, Sum, Term, read_sum, runs, write_sum
 
 
 def apply(graph: Graph, planner: Planner) -> None:
-    for root in graph.of_kind(SUMS):
-        if not is_inner(graph, root):
-            _Sum(graph, planner, root).merge()
+    read: set[JaxprEqn] = set()
+    sums = []
+    for root in reversed(graph.of_kind(SUMS)):
+        if root not in read:
+            sums.append(found := read_sum(graph, root))
+            read.update(found.additions)
+    for found in reversed(sums):
+        _Merger(graph, planner, found).merge()
 
 
-class _Sum:
-    def __init__(self, graph: Graph, planner: Planner, root: JaxprEqn) -> None:
-        self.graph, self.planner, self.root = graph, planner, root
-        self.terms, self.additions = read_sum(graph, root)
+class _Merger:
+    def __init__(self, graph: Graph, planner: Planner, found: Sum) -> None:
+        self.graph, self.planner, self.root = graph, planner, found.additions[0]
+        self.terms, self.additions = found.terms, found.additions
         self.by_dot = {term.op.eqn: term for term in self.terms if term.op}
         self.offered: dict[frozenset[JaxprEqn], list[Term]] = {}
 
     def merge(self) -> None:
-        groups: dict[Hashable, list[JaxprEqn]] = defaultdict(list)
-        for eqn, term in self.by_dot.items():
-            if term.op and term.op.groups == (1, 1):
-                groups[_key(self.graph, term, term.op)].append(eqn)
-        for members in groups.values():
+        if len(self.by_dot) < 2:
+            return
+        found = runs(self.terms, lambda term: key(self.graph, term))
+        groups = [[term.op.eqn for term in run if term.op] for run in found]
+        for members in groups:
             merged = self.planner.merge(self.graph, "sum", members, self._propose, self._weight)
             if merged:
                 self.terms = self.offered[frozenset(merged)]
         if len(groups) > 1:
             reason = "They are added up, but differ in type, precision, sharding or layout."
-            self.planner.near_miss(self.graph, "sum", [eqns[0] for eqns in groups.values()], reason)
+            if len({key(self.graph, run[0]) for run in found}) == 1:
+                reason = "They are added up, but the terms between them may be there to cancel."
+            self.planner.near_miss(self.graph, "sum", [eqns[0] for eqns in groups], reason)
 
     def _weight(self, eqn: JaxprEqn) -> int:
         return joining.elements(self.planner, *eqn.invars)
 
     def _propose(self, members: Sequence[JaxprEqn]) -> Proposal:
-        build = Builder(self.graph, members[0])
-        ordered = joining.joining_order(self.graph, {eqn: eqn.invars for eqn in members})
-        joined = [self.by_dot[eqn] for eqn in ordered]
-        pairs = [self._signed(build, term, joined[0].negative) for term in joined]
-        merged = Term(joined[0].finish(build, _join(build, pairs)), joined[0].negative)
-        # The merged term takes the place of the first member, and the others keep their order.
+        build, (result,) = Builder(self.graph, members[0]), self.root.outvars
+        joined = [self.by_dot[eqn] for eqn in members]
         taken = set(members)
-        terms = [
-            merged if term is self.by_dot[members[0]] else term
-            for term in self.terms
-            if not term.op or term.op.eqn not in taken or term.op.eqn is members[0]
-        ]
+        places = [i for i, term in enumerate(self.terms) if term.op and term.op.eqn in taken]
+        if len({term.negative for term in joined}) == 1:
+            ordered = joining.joining_order(self.graph, {eqn: eqn.invars for eqn in members})
+            joined = [self.by_dot[eqn] for eqn in ordered]
+        pairs = [signed(build, self.planner, term, joined[0].negative) for term in joined]
+        value = joined[0].finish(build, join(build, pairs), len(members) == len(self.terms))
+        # The merged term takes the place of the last member, and the others keep their order.
+        terms, left_out = list(self.terms), set(places[:-1])
+        terms[places[-1]] = Term(value, joined[0].negative)
+        terms = [term for i, term in enumerate(terms) if i not in left_out]
         self.offered[frozenset(members)] = terms
-        total = write_sum(Builder(self.graph, self.root), terms)
+        total = write_sum(Builder(self.graph, self.root), terms, aval(result).dtype)
         steps = [eqn for term in joined for eqn in term.steps]
-        return Proposal({self.root.outvars[0]: total}, [*self.additions[: len(self.terms)], *steps])
-
-    def _signed(self, build: Builder, term: Term, negative: bool) -> list[Operand]:
-        assert term.op is not None
-        pair = list(Contraction.of(term.op.eqn).operands)
-        if term.negative != negative:
-            side = min((0, 1), key=lambda side: joining.elements(self.planner, pair[side].value))
-            pair[side] = pair[side].holding(build.apply(lax.neg, pair[side].value))
-        return pair
+        return Proposal({result: total}, [*self.additions[: len(self.terms)], *steps])
 
 
-def _key(graph: Graph, term: Term, op: Contraction) -> Hashable:
+def signed(build: Builder, planner: Planner, term: Term, negative: bool) -> list[Operand]:
+    assert term.op is not None
+    pair = list(Contraction.of(term.op.eqn).operands)
+    if term.negative != negative:
+        side = min((0, 1), key=lambda side: joining.elements(planner, pair[side].value))
+        pair[side] = pair[side].holding(build.apply(lax.neg, pair[side].value))
+    return pair
+
+
+def key(graph: Graph, term: Term) -> Hashable:
+    """Equal for terms that can be one dot, and None for one that cannot be joined."""
+    op = term.op
+    if op is None or op.groups != (1, 1):
+        return None
     values = (*op.eqn.invars, op.result)
     if op.is_dot:
         layout: Hashable = tuple((x.sizes(x.batch), x.sizes(x.free)) for x in op.operands)
@@ -86,7 +98,7 @@ def _key(graph: Graph, term: Term, op: Contraction) -> Hashable:
     return layout, op.settings, joining.types(*values), op.eqn.ctx, placement, term.steps_key, sign
 
 
-def _join(build: Builder, pairs: Sequence[Sequence[Operand]]) -> list[Operand]:
+def join(build: Builder, pairs: Sequence[Sequence[Operand]]) -> list[Operand]:
     columns: Sequence[Sequence[Operand]] = list(zip(*pairs))
     indices = [joining.joinable_index(build.graph, column, "summed") for column in columns]
     if None in indices:

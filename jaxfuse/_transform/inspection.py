@@ -42,9 +42,8 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     if of_plan is not None and not args:
         return of_plan
     found = capture(fn, args, kwargs)
-    report = report_on(
-        found.program, optimise(found.program, found.options, found.setting, explaining=True)
-    )
+    program = found.program.low
+    report = report_on(program, optimise(program, found.options, found.setting, explaining=True))
     return dataclasses.replace(report, weights=of_plan.weights) if of_plan else report
 
 

@@ -31,7 +31,9 @@ def from_arguments(program: Program, options: Options, values: Sequence[Any]) ->
         spec_of(s.spec, var.aval.ndim) if isinstance(s, jax.NamedSharding) else explicit_spec(var)
         for s, var in zip(shardings, program.source.invars)
     ]
-    return _setting(program, options, sizes, specs, devices=devices)
+    placed = (s for s in shardings if isinstance(s, jax.sharding.Sharding) and _has_devices(s))
+    platform = next((min(d.platform for d in s.device_set) for s in placed), jax.default_backend())
+    return _setting(program, options, sizes, specs, devices=devices, platforms=(platform,))
 
 
 def from_lowering(
@@ -85,6 +87,10 @@ def _auto_mesh(program: Program) -> dict[str, int]:
         if math.prod(mesh.shape[name] for name in mesh.auto_axes) > 1:
             return dict(mesh.shape)
     return {}
+
+
+def _has_devices(sharding: jax.sharding.Sharding) -> bool:
+    return not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
 
 
 def _is_placed(value: Any) -> bool:

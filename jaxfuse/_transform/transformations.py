@@ -1,49 +1,47 @@
 """How JAX's transformations pass through our primitive: each applies to the program as written.
 
-Where `jit` has a rule that we can call, we do, so that the two behave alike.
+Where `jit` has a rule that we can call, we do, so that the two behave alike. Where JAX offers its
+own rules for calls, `primitive.py` uses those to differentiate, and not the ones here.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import jit_p
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
-from jaxfuse._base import compat
+from jaxfuse._base import compat, failure
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
-from jaxfuse._engine.rewrite import checkpoints_a_loop
-from jaxfuse._transform.primitive import call, call_p, params_for
+from jaxfuse._transform.primitive import (
+    call,
+    call_p,
+    derived_p,
+    for_derivatives,
+    params_for,
+    program_in,
+)
 
 
-def _jvp(primals: Any, tangents: Any, *, program: Program, options: Options, **_: Any) -> Any:
-    zeros: list[Any] = []
+def _traced_like_jit(rules: dict[Any, Callable[..., Any]], *args: Any, **params: Any) -> Any:
+    """Apply one of `jit`'s rules from values to values, and carry what it computes."""
+    program = program_in(params)
+    # Beside arrays, a rule returns such things as axes and symbolic zeros.
+    outline: list[Any] = []
 
-    def differentiated() -> Any:
-        results, changes = ad.primitive_jvps[jit_p](
-            primals, tangents, **compat.jit_params(program.source)
-        )
-        zeros.extend(change if type(change) is ad.Zero else None for change in changes)
-        return results, [change for change in changes if type(change) is not ad.Zero]
+    def transformed() -> list[Any]:
+        result = rules[jit_p](*args, **compat.jit_params(program.source))
+        leaves, tree = jax.tree.flatten(result, is_leaf=lambda x: type(x) is ad.Zero)
+        outline[:] = tree, [None if isinstance(x, jax.core.Tracer) else x for x in leaves]
+        return [x for x in leaves if isinstance(x, jax.core.Tracer)]
 
-    results, changes = call(differentiated, options, bucketed=program.bucketed)
-    return results, _filled(zeros, changes)
-
-
-def _batch(axis: Any, args: Any, axes: Any, *, program: Program, options: Options, **_: Any) -> Any:
-    result_axes: list[Any] = []
-
-    def batched() -> Any:
-        rule = batching.fancy_primitive_batchers[jit_p]
-        results, out = rule(axis, args, axes, **compat.jit_params(program.source))
-        result_axes.extend(out)
-        return list(results)
-
-    return call(batched, options, bucketed=program.bucketed), result_axes
+    arrays = call(transformed, params["options"], bucketed=program.bucketed)
+    tree, others = outline
+    return tree.unflatten(_filled(others, arrays))
 
 
 def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
@@ -51,8 +49,7 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
     unknown = [tracer for tracer in tracers if not tracer.is_known()]
     if not unknown:
         return trace.default_process_primitive(call_p, tracers, params)
-    if checkpoints_a_loop(program.source, differentiated=False):
-        options = dataclasses.replace(options, checkpointed=True)
+    options = for_derivatives(program, options)
     remainder: list[Program] = []
 
     def known_part() -> Any:
@@ -86,12 +83,6 @@ def _transpose(cotangents: Any, *args: Any, program: Program, options: Options, 
     return [gradients.get(i) for i in range(len(args))]
 
 
-def _checkify(*args: Any, program: Program, options: Options, **_: Any) -> Any:
-    rule = compat.checkify_rules()[jit_p]
-    checked = functools.partial(rule, *args, **compat.jit_params(program.source))
-    return call(checked, options, bucketed=program.bucketed)
-
-
 def _like_jit(rules: dict[Any, Callable[..., Any]], *args: Any) -> Any:
     """Apply one of `jit`'s rules from equation to equations."""
     *others, eqn = args
@@ -114,7 +105,10 @@ def _like_jit(rules: dict[Any, Callable[..., Any]], *args: Any) -> Any:
             primitive=call_p, params=params_for(part, options), effects=part.outer_effects
         )
 
-    return tuple(map(ours, rules[jit_p](*others, as_jit)))
+    results = rules[jit_p](*others, as_jit)
+    with failure.survivable(options):
+        return tuple(map(ours, results))
+    return results
 
 
 def _filled(slots: Sequence[Any], values: Sequence[Any]) -> list[Any]:
@@ -124,10 +118,12 @@ def _filled(slots: Sequence[Any], values: Sequence[Any]) -> list[Any]:
 
 
 def register() -> None:
-    ad.primitive_jvps[call_p] = _jvp
     ad.primitive_transposes[call_p] = _transpose
-    batching.fancy_primitive_batchers[call_p] = _batch
     pe.custom_partial_eval_rules[call_p] = _partial_eval
-    compat.checkify_rules()[call_p] = _checkify
+    for rules in ad.primitive_jvps, batching.fancy_primitive_batchers, compat.checkify_rules():
+        rules[call_p] = functools.partial(_traced_like_jit, rules)
     for rules in pe.dce_rules, pe.partial_eval_jaxpr_custom_rules:
         rules[call_p] = functools.partial(_like_jit, rules)
+    compat.checkify_rules()[derived_p] = compat.checkify_rules()[call_p]
+    rules, entry = compat.key_reuse_rule(lambda eqn: program_in(eqn.params).low.source)
+    rules[call_p] = rules[derived_p] = entry

@@ -8,9 +8,11 @@ import jax
 import jax.core
 import numpy as np
 from jax import lax
+from jax.experimental import xla_metadata
 from jax.extend import core, linear_util
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval as pe
+from jaxfuse._base.compat.rules import register_call_rules
 
 Atom = Var | Literal
 # JAX 0.10 has `Jaxpr` and `ClosedJaxpr`; later versions have one class for both.
@@ -69,10 +71,31 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Jaxpr, list[Any], Any]:
 
 def trace_closed(fn: Callable[..., Any], types: Sequence[Any]) -> Jaxpr:
     """The open jaxpr of a flat function, with its constants held inside it as literals."""
-    jaxpr, consts, _ = trace(fn, *types)
-    held = map(holding, jaxpr.invars, consts)
-    inputs = jaxpr.invars[len(consts) :]
-    return rebuilt(jaxpr, inputs, jaxpr.outvars, [*held, *jaxpr.eqns], jaxpr.effects)
+    return with_constants_held(jax.make_jaxpr(fn)(*types))
+
+
+def with_constants_held(jaxpr: Jaxpr) -> Jaxpr:
+    body = opened(jaxpr)
+    held = map(holding, body.constvars, jaxpr.consts)
+    names = body.debug_info._replace(arg_names=None, result_paths=None)
+    eqns = [*held, *body.eqns]
+    return core.Jaxpr([], body.invars, body.outvars, eqns, body.effects, names, body.is_high)
+
+
+def expanded(jaxpr: Jaxpr) -> Jaxpr:
+    """With plain operations for JAX's high-level ones, such as `relu` under `jax_custom_jvp3`."""
+    traced = jax.jit(functools.partial(evaluate, jaxpr)).trace(*(x.aval for x in jaxpr.invars))
+    return with_constants_held(traced.lojax.jaxpr)
+
+
+def has_high_types(jaxpr: Jaxpr) -> bool:
+    return jaxpr.is_high and any(aval(x).is_high for x in (*jaxpr.invars, *jaxpr.outvars))
+
+
+def tagged(eqn: JaxprEqn, tags: Mapping[str, Any]) -> Any:
+    """The context of an equation, with more tags for the compiler."""
+    with eqn.ctx.manager, xla_metadata.set_xla_metadata(**tags):
+        return core.new_jaxpr_eqn([], [], eqn.primitive, {}, set()).ctx
 
 
 def holding(var: Var, constant: Any) -> JaxprEqn:
@@ -102,8 +125,8 @@ def count_eqns(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool], as_written: bo
     """How many equations match, at any depth. A body counts once for each place that calls it."""
 
     def bodies(eqn: JaxprEqn) -> Iterable[Jaxpr]:
-        source = getattr(eqn.params.get("program"), "source", None) if as_written else None
-        return core.jaxprs_in_params(eqn.params) if source is None else [source]
+        program = getattr(eqn.params.get("program"), "low", None) if as_written else None
+        return core.jaxprs_in_params(eqn.params) if program is None else [program.source]
 
     @functools.cache
     def count(jaxpr: Jaxpr) -> int:
@@ -180,12 +203,15 @@ def is_state(effect: Any) -> bool:
 
 
 def trace_kind(trace: Any) -> str:
-    """Whether a trace only runs or records ("plain"), uses our "rules", or is a "stranger"."""
+    """Whether a trace only runs or records ("plain"), "maps", "derives", or is a "stranger"."""
     name = type(trace).__name__
     if name in ("EvalTrace", "DynamicJaxprTrace"):
         return "plain"
-    with_rules = ("JVPTrace", "LinearizeTrace", "JaxprTrace", "BatchTrace")
-    return "rules" if name in with_rules else "stranger"
+    if name in ("JVPTrace", "LinearizeTrace", "JaxprTrace"):
+        return "derives"
+    if name == "RematTrace" and register_call_rules:
+        return "derives"
+    return "maps" if name == "BatchTrace" else "stranger"
 
 
 def is_sharding_error(error: Exception) -> bool:

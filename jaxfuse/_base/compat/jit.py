@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.experimental import checkify
 from jax.experimental.layout import Format
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat.jaxprs import Jaxpr, closed, constants_as_inputs, default_params, opened
+from jaxfuse._base.compat.names import name_of
 
 # Inline a `jit` while tracing. Since JAX 0.11, True means while lowering, which hides shardings.
 INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
@@ -58,18 +58,13 @@ def jit_params(jaxpr: Jaxpr) -> dict[str, Any]:
     return params
 
 
-def checkify_rules() -> dict[Any, Callable[..., Any]]:
-    """`checkify`'s rule for each primitive. It has no other way to look inside a call."""
-    return checkify.checkify.__globals__["error_checks"]
-
-
 def _jitted_negation(x: Any) -> Any:
     return jax.jit(lax.neg)(x)
 
 
 def without_outer_jit(jaxpr: Jaxpr, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
     """Open a jaxpr that is one `jit` call. JAX's own inlining would drop the source lines."""
-    if [eqn.primitive.name for eqn in jaxpr.eqns] != ["jit"] or not is_plain_jit(jaxpr.eqns[0]):
+    if [name_of(eqn) for eqn in jaxpr.eqns] != ["jit"] or not is_plain_jit(jaxpr.eqns[0]):
         return jaxpr, list(operands)
     (call,), values = jaxpr.eqns, dict(zip(jaxpr.invars, operands))
     body = constants_as_inputs(opened(call.params["jaxpr"]))

@@ -1,7 +1,8 @@
 """What a lowering rule can see of the whole program."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def lowering_targets(context: Any) -> tuple[int, tuple[str, ...]]:
     """How many devices the whole program spans, and the platforms that it is lowered for."""
     axes = context.module_context.axis_context
     count = axes.num_devices if isinstance(axes, mlir.ShardingContext) else axes.mesh.size
-    names = context.module_context.platforms
+    names = context.platforms or context.module_context.platforms
     return count, tuple("gpu" if name in ("cuda", "rocm") else name for name in names)
 
 
@@ -59,6 +60,20 @@ def parse_sharding(text: str) -> tuple[dict[str, int], Spec] | None:
     mesh = {name: int(size) for name, size in re.findall(r'"([^"]*)"=(\d+)', found[1])}
     axes = re.findall(r"\{(.*?)\}", found[2])
     return mesh, tuple(tuple(re.findall(r'"([^"]*)"', axis)) for axis in axes)
+
+
+@contextlib.contextmanager
+def undone_on_failure() -> Iterator[None]:
+    """Half a program must not stay in the module, where its effects would still run."""
+    ir: Any = mlir.ir
+    operations = ir.InsertionPoint.current.block.operations
+    before = len(operations)
+    try:
+        yield
+    except Exception:
+        for operation in list(operations)[before:][::-1]:
+            operation.erase()
+        raise
 
 
 def lower_in_place(context: Any, jaxpr: Jaxpr, args: Sequence[Any]) -> Any:

@@ -1,0 +1,150 @@
+"""Which arrays a proposal adds or frees, and when, read from the graph.
+
+Time is counted in levels: the dots, loops and calls on the longest path to an equation. XLA:CPU runs
+an equation as soon as it can, so all that is at one level may be in memory at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.contraction import Contraction, Operand
+from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, LIGHT
+
+# XLA:CPU computes in types of at least this many bytes.
+WORKING_BYTES = 4
+_RENAMING = ("reshape", "squeeze", "optimization_barrier")
+
+
+class Span(NamedTuple):
+    """An array of the shape of `like` that is held from level `first` to level `last`."""
+
+    graph: Graph
+    like: Atom
+    # For each entry. Negative for an array that is no longer held.
+    bytes: int
+    first: int
+    last: int
+
+
+class Lifetimes:
+    def __init__(self) -> None:
+        self._levels: dict[JaxprEqn, int] = {}
+
+    def level(self, graph: Graph, eqn: JaxprEqn | None) -> int:
+        if eqn is None:
+            return 0
+        if eqn not in self._levels:
+            for each in graph.in_order([eqn], self._levels):
+                earlier = max(map(self._levels.__getitem__, graph.prerequisites(each)), default=0)
+                self._levels[each] = earlier + (name_of(each) not in LIGHT)
+        return self._levels[eqn]
+
+    def spans(self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal) -> list[Span]:
+        added = graph.added_for(proposal.replacements.values())
+        home, loop = (proposal.loop.body, proposal.loop.eqn) if proposal.loop else (graph, None)
+        needed_until: dict[Atom, int] = defaultdict(int)
+        stored: set[Atom] = set()
+        spans: list[Span] = []
+        returned: set[Atom] = set()
+        for old, new in proposal.replacements.items():
+            if not isinstance(new, Var):
+                continue
+            if old in graph.definition:
+                until = self._last_use(graph, old)
+                if None in graph.users.get(old, ()):
+                    returned.add(_renamed(graph, new))
+                else:
+                    spans += self._freed(graph, old, is_cut=_is_piece(graph, new))
+            else:
+                until = self.level(graph, loop)
+                stored.add(_renamed(graph, new))
+                spans += self._freed(home, old, is_cut=False)
+            needed_until[new] = max(needed_until[new], until)
+
+        as_before = {x for eqn in members for x in eqn.invars if isinstance(x, Var)}
+        for eqn in reversed(added):
+            level, name = self.level(graph, eqn), name_of(eqn)
+            until = max(level, *(needed_until.pop(var, 0) for var in eqn.outvars))
+            if name not in _RENAMING:
+                own = [
+                    v for v in eqn.outvars if (_stores(eqn) or v in stored) and v not in returned
+                ]
+                spans += [Span(graph, var, _width(var), level, until) for var in own]
+            for x in (x for x in eqn.invars if isinstance(x, Var)):
+                is_read_once = _stores(eqn) and name not in _RENAMING
+                needed_until[x] = max(needed_until[x], level if is_read_once else until)
+                if name not in LIGHT:
+                    stored.add(_renamed(graph, x))
+            for x in Contraction.of(eqn).operands if name in CONTRACTIONS else ():
+                if isinstance(x.value, Var) and x.value not in as_before and _is_rearranged(x):
+                    made = self.level(graph, graph.producer(x.value))
+                    spans.append(Span(graph, x.value, _width(x.value), made, level))
+        return [*spans, *self._kept_longer(graph, members, proposal, needed_until)]
+
+    def _kept_longer(
+        self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal, until: dict[Atom, int]
+    ) -> Iterator[Span]:
+        """Values that exist already, and those that a loop must now store at every step."""
+        read_at: dict[Atom, int] = defaultdict(int)
+        for eqn in () if proposal.loop else members:
+            for x in (x for x in eqn.invars if isinstance(x, Var)):
+                read_at[x] = max(read_at[x], self.level(graph, eqn))
+        for x, last in until.items():
+            if x in graph.definition:
+                before = (
+                    max(read_at[x], self._last_use(graph, x)) if x in graph.users else read_at[x]
+                )
+                if before and last > before:
+                    yield Span(graph, x, aval(x).dtype.itemsize, before + 1, last)
+            elif proposal.loop and x in proposal.loop.histories:
+                level = self.level(graph, proposal.loop.eqn)
+                yield Span(graph, x, _width(x), level, max(level + 1, last))
+
+    def _freed(self, graph: Graph, old: Var, is_cut: bool) -> list[Span]:
+        """For a moment, the pieces of a split are there beside the whole."""
+        eqn = graph.producer(old)
+        if eqn is None or not _stores(eqn):
+            return []
+        first = self.level(graph, eqn) + 2 * is_cut
+        return [Span(graph, old, -_width(old), first, self._last_use(graph, old))]
+
+    def _last_use(self, graph: Graph, value: Atom) -> int:
+        users = graph.users.get(value, ()) if isinstance(value, Var) else ()
+        levels = (self.level(graph, user) + (name_of(user) in LIGHT) for user in users if user)
+        return max(levels, default=0)
+
+
+def _stores(eqn: JaxprEqn) -> bool:
+    """Whether its result gets memory of its own, and is not fused into whatever uses it."""
+    name = name_of(eqn)
+    return name not in LIGHT or name in JOINS or name in ("transpose", "gather")
+
+
+def _width(value: Atom) -> int:
+    return max(aval(value).dtype.itemsize, WORKING_BYTES)
+
+
+def _renamed(graph: Graph, value: Atom) -> Atom:
+    while eqn := graph.producer(value, *_RENAMING):
+        value = eqn.invars[0]
+    return value
+
+
+def _is_piece(graph: Graph, value: Atom) -> bool:
+    return graph.producer(graph.viewed(value), *CUTS) is not None
+
+
+def _is_rearranged(operand: Operand) -> bool:
+    """Whether XLA makes a copy of an operand: a wider one, or one with its axes sorted by role."""
+    batch, summed, free = operand.roles
+    in_order = [*batch, *summed, *free] == sorted([*batch, *summed, *free]) or [
+        *batch,
+        *free,
+        *summed,
+    ] == sorted([*batch, *summed, *free])
+    return aval(operand.value).dtype.itemsize < WORKING_BYTES or not in_order
