@@ -1,5 +1,6 @@
 """Trace a call to any function, decorated or not, without running it or changing its arguments."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,9 @@ def options_of(fn: Any) -> Options:
         raise TypeError(f"The first argument must be a function, not a {type(fn).__name__}.")
     while isinstance(fn, functools.partial) and not hasattr(fn, wrappers.OPTIONS_ATTRIBUTE):
         fn = fn.func
+    if compat.is_jitted(fn) and not hasattr(fn, wrappers.OPTIONS_ATTRIBUTE):
+        # A `jax.jit` loses its attributes when it is pickled, but its function does not.
+        fn, _ = compat.jit_options(fn)
     return getattr(fn, wrappers.OPTIONS_ATTRIBUTE, Options())
 
 
@@ -42,22 +46,30 @@ def capture(
     """The program's last inputs are the arrays among the arguments, in order."""
     options = options_of(original)
     fn, own = wrappers.unbound(wrappers.plain_source(original))
-    hidden = {name: statics.hide_argument(value) for name, value in kwargs.items()}
-    arrays, tree = jax.tree.flatten((tuple(map(statics.hide_argument, (*own, *args))), hidden))
+    call = statics.Call((*own, *args), kwargs)
+    arrays, tree = jax.tree.flatten(call.hide(call.static))
     paths: list[str | None] = []
     bucketed = []
 
-    def pure(*values: Any) -> Any:
-        args, kwargs = statics.reveal(tree.unflatten(values))
+    def pure(*values: Any, with_sizes: bool = False) -> Any:
+        if with_sizes:
+            values = tuple(x if statics.is_size(x) else y for x, y in zip(arrays, values))
+        args, kwargs = call.reveal(*tree.unflatten(values))
         named = arguments.by_name(fn, args, kwargs)
-        paths.extend(map(arguments.leaf_paths(named).get, map(id, values)))
-        bucketed.extend(arguments.bucketed_sizes(named, options))
+        paths[:] = map(arguments.leaf_paths(named).get, map(id, values))
+        bucketed[:] = arguments.bucketed_sizes(named, options)
         # The arguments again, since a Flax NNX step leaves its results in them.
         everything = jax.tree.leaves((fn(*args, **kwargs), args, kwargs))
         return [x for x in everything if statics.is_array(x) and not isinstance(x, jax.Ref)]
 
     with primitive.as_written():
-        source, consts, _ = compat.trace(pure, *arrays)
+        traced = None
+        # As in a call, NumPy integers inside trees are data unless the function needs their values.
+        with contextlib.suppress(*(Exception,) if call.sizes else ()):
+            traced = compat.trace(pure, *arrays)
+        source, consts, _ = traced or compat.trace(
+            functools.partial(pure, with_sizes=True), *arrays
+        )
     inputs = set(source.invars)
     computed = [isinstance(x, Var) and x not in inputs for x in source.outvars]
     source, _ = pe.dce_jaxpr(source, computed, instantiate=True)

@@ -1,17 +1,19 @@
-"""Carry leaves that are not arrays through `jit`, as part of a tree's structure."""
+"""Carry leaves that are not arrays around `jit`, so that its caches never hold them.
 
-import functools
-import inspect
+The rule: a trace is good for as long as all that can be reached from those leaves is as that
+tracing left it.
+"""
+
 import sys
-from collections.abc import Hashable
+import types
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-
-# How far into a mutable object we look for a change that calls for a new trace.
-DEPTH = 4
+from jaxfuse._transform.contents import Snapshot, is_hashable
+from jaxfuse._transform.weak_cache import WeakCache
 
 
 def is_array(leaf: Any) -> bool:
@@ -20,128 +22,123 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.Ref | jax.ShapeDtypeStruct)
 
 
-def is_nnx_class(kind: type) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and issubclass(kind, (nnx.Variable, nnx.Pytree))
+def is_size(leaf: Any) -> bool:
+    """A NumPy integer, as from `np.prod(shape)`, stands where a Python one would."""
+    return isinstance(leaf, np.integer | np.bool_)
 
 
 def is_nnx_state(node: Any) -> bool:
-    return is_nnx_class(type(node))
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, (nnx.Variable, nnx.Pytree))
 
 
-@jax.tree_util.register_static
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """Flax NNX state stays whole, since a copy would lose its updates."""
+    return jax.tree.flatten(tree, is_leaf=is_nnx_state if "flax.nnx" in sys.modules else None)
+
+
 class Static:
     """Equal to another only if a trace made with one is good for both."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
-        if _is_mutable(value):
-            self.key: Hashable = _Same(value), _history(_Same(value)).version_now(value)
-        else:
-            # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
-            leaves = jax.tree.leaves(value)
-            exact = [(type(x), repr(x) if isinstance(x, float | complex) else 0) for x in leaves]
-            self.key = None if isinstance(value, float | complex) else value, *exact
+        self.value, self._snapshot = value, Snapshot(value)
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self._snapshot.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self.key == other.key
+        return isinstance(other, Static) and self._snapshot.key == other._snapshot.key
 
 
-def hide(tree: Any) -> Any:
-    def hidden(leaf: Any) -> Any:
-        return leaf if is_array(leaf) or is_nnx_state(leaf) else Static(leaf)
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Hole:
+    """Stands for the call's leaf at `index`."""
 
-    return jax.tree.map(hidden, tree, is_leaf=is_nnx_state)
-
-
-def hide_argument(value: Any) -> Any:
-    """A hashable argument with no arrays is passed on as it is, and not rebuilt from its leaves."""
-    if is_size(value):
-        return Static(value)
-    leaves = jax.tree.leaves(value, is_leaf=is_nnx_state)
-    is_static = not any(
-        is_array(leaf) or is_nnx_state(leaf) or _is_mutable(leaf) for leaf in leaves
-    )
-    return Static(value) if leaves and is_static and not _is_mutable(value) else hide(value)
+    index: int
 
 
-def is_size(argument: Any) -> bool:
-    """A NumPy integer, as from `np.prod(shape)`, stands where a Python one would."""
-    return isinstance(argument, np.integer | np.bool_)
+class Call:
+    """One call's arguments, and which of their leaves are static."""
 
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.args, self.kwargs = tuple(args), dict(kwargs)
+        self.leaves, self.tree = flatten((self.args, self.kwargs))
+        self.has_state = False
+        self.static: list[int] = []
+        # NumPy integers inside trees, which may be data as well as sizes.
+        self.sizes: list[int] = []
+        for index, leaf in enumerate(self.leaves):
+            if is_size(leaf):
+                alone = any(leaf is argument for argument in (*args, *kwargs.values()))
+                (self.static if alone else self.sizes).append(index)
+            elif is_array(leaf):
+                continue
+            elif is_nnx_state(leaf):
+                self.has_state = True
+            else:
+                self.static.append(index)
 
-def reveal(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.value if isinstance(x, Static) else x, tree, is_leaf=_is_opaque)
+    def hide(self, static: Collection[int], replaced: Mapping[int, Any] | None = None) -> Any:
+        """The arguments, with a hole for each leaf in `static`."""
+        leaves = list(self.leaves)
+        for index in static:
+            leaves[index] = Hole(index)
+        for index, value in (replaced or {}).items():
+            leaves[index] = value
+        return self.tree.unflatten(leaves)
 
+    def reveal(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A hashable argument with no arrays is passed on as it is, not rebuilt from its leaves."""
+        whole, start = {}, 0
+        for argument in (*self.args, *(self.kwargs[name] for name in sorted(self.kwargs))):
+            count = len(flatten(argument)[0])
+            if count:
+                whole[start] = argument
+            start += count
 
-def hides_any(tree: Any) -> bool:
-    return any(isinstance(leaf, Static) for leaf in jax.tree.leaves(tree, is_leaf=_is_opaque))
+        def revealed(argument: Any) -> Any:
+            leaves, tree = jax.tree.flatten(argument, is_leaf=_is_opaque)
+            if leaves and all(isinstance(leaf, Hole) for leaf in leaves):
+                given = whole[leaves[0].index]
+                if is_hashable(given):
+                    return given
+            return tree.unflatten(self.leaves[x.index] if type(x) is Hole else x for x in leaves)
 
-
-def accept_changes(tree: Any) -> None:
-    """What tracing did to a mutable object, such as counting calls, is no reason to trace again."""
-    for leaf in jax.tree.leaves(tree, is_leaf=_is_opaque):
-        if isinstance(leaf, Static) and _is_mutable(leaf.value):
-            _history(_Same(leaf.value)).contents = _contents(leaf.value, DEPTH)
+        return tuple(map(revealed, args)), {k: revealed(v) for k, v in kwargs.items()}
 
 
 def _is_opaque(node: Any) -> bool:
-    return isinstance(node, Static) or is_nnx_state(node)
+    return isinstance(node, Hole) or is_nnx_state(node)
 
 
-class _Same:
-    """Compares by identity, and keeps its object alive so that the identity is not reused."""
+# By an object's `id`: what tracing left in it, and the name that it has kept through all tracing.
+_left_by_tracing: WeakCache[tuple[Hashable, object]] = WeakCache()
+
+
+class Version:
+    """The state of one static leaf."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self.value, self.snapshot = value, Snapshot(value)
+        self._owner = value.__self__ if isinstance(value, types.MethodType) else value
+        self._place = id(self._owner), self._owner is value
+        left = _left_by_tracing.get(self._place)
+        self._name = left[1] if left is not None and left[0] == self.snapshot.key else None
 
-    def __hash__(self) -> int:
-        return id(self.value)
+    def identify(self, forgiving: bool) -> tuple[Hashable, list[Any]]:
+        """A key, and what it needs alive. With `forgiving`, changes by tracing do not count."""
+        name = self._name if forgiving else None
+        if name is None:
+            return self.snapshot.key, self.snapshot.watched
+        return name, [self._owner] if type(self._owner).__weakrefoffset__ else []
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
-
-
-@dataclass
-class _History:
-    contents: Any = None
-    version: object = None
-
-    def version_now(self, value: Any) -> object:
-        contents = _contents(value, DEPTH)
-        if contents != self.contents:
-            self.contents, self.version = contents, object()
-        return self.version
-
-
-@functools.lru_cache(maxsize=256)
-def _history(_: _Same) -> _History:
-    return _History()
-
-
-def _is_mutable(value: Any) -> bool:
-    if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
-        return False
-    try:
-        hash(value)
-    except TypeError:
+    def accept_changes(self) -> bool:
+        """Call this after tracing. Returns whether anything changed."""
+        now = Snapshot(self.value)
+        if now.key == self.snapshot.key:
+            return False
+        _left_by_tracing.put(self._place, (now.key, self._name or object()), now.watched)
         return True
-    return type(value).__hash__ is object.__hash__ and hasattr(value, "__dict__")
-
-
-def _contents(value: Any, depth: int) -> Any:
-    if isinstance(value, int | float | complex | str | bytes | None):
-        return type(value), repr(value)
-    if depth == 0 or is_array(value):
-        return _Same(value)
-    if isinstance(value, dict):
-        return [(key, _contents(item, depth - 1)) for key, item in value.items()]
-    if isinstance(value, list | tuple | set):
-        return [_contents(item, depth - 1) for item in value]
-    if _is_mutable(value):
-        slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
-        return _Same(value), _contents(getattr(value, "__dict__", slots), depth)
-    return _Same(value)

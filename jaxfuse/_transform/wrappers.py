@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jaxfuse._base import compat
 from jaxfuse._base.options import Options, disabled
-from jaxfuse._transform import arguments, primitive, statics, transformations
+from jaxfuse._transform import arguments, plain, primitive, transformations
 
 transformations.register()
 
@@ -62,6 +62,7 @@ def _for_jit(jitted: Any, options: Options, replace: Callable[[Any], Any] = lamb
         paths, bucketed = arguments.leaf_paths(named), arguments.bucketed_sizes(named, options)
         return primitive.call(lambda: as_written(*args, **kwargs), options, paths, bucketed)
 
+    vars(merging)[OPTIONS_ATTRIBUTE] = options
     return jax.jit(merging, **jit_options)
 
 
@@ -89,51 +90,20 @@ def _for_equinox_jit(wrapper: Any, options: Options) -> Any:
 
 def _for_plain(original: Function, options: Options) -> Function:
     fn, own = unbound(original)
+    caller = plain.Caller(fn, functools.partial(_for_own_jit, options=options))
 
-    @functools.wraps(fn)
-    def traceable(*args: Any, **kwargs: Any) -> Any:
-        shown, shown_kwargs = statics.reveal((args, kwargs))
-        result = statics.hide(fn(*shown, **shown_kwargs))
-        statics.accept_changes((args, kwargs))
-        if statics.hides_any(result):
-            returns_statics.append(True)
-        return result
-
-    returns_statics: list[bool] = []
-    jitted = _for_jit(jax.jit(traceable, inline=compat.INLINE), options)
-
-    @functools.cache
-    def stateful() -> Function:
-        return _for_nnx_jit(sys.modules["flax.nnx"].jit(traceable, inline=compat.INLINE), options)
-
+    # `cloudpickle` copies all that this refers to, so the caches stay behind `caller`.
     @functools.wraps(original, updated=() if own else functools.WRAPPER_UPDATES)
     def merging(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:
             return original(*args, **kwargs)
-        args = own + args
-        leaves, tree = _flatten((args, kwargs))
-        if not _array_types.issuperset(map(type, leaves)):
-            _array_types.update(type(leaf) for leaf in leaves if isinstance(leaf, jax.Array))
-            args = tuple(map(statics.hide_argument, args))
-            kwargs = {name: statics.hide_argument(value) for name, value in kwargs.items()}
-        has_state = "flax.nnx" in sys.modules and _holds_nnx_state(tree)
-        result = (stateful() if has_state else jitted)(*args, **kwargs)
-        return statics.reveal(result) if returns_statics else result
+        return caller.call(own + args, kwargs)
 
     return merging
 
 
-_flatten = jax.tree_util.default_registry.flatten
-# Learned as they are seen, since JAX does not export the classes.
-_array_types: set[type] = set()
-
-
-@functools.lru_cache(maxsize=1024)
-def _holds_nnx_state(tree: Any) -> bool:
-    node = tree.node_data()
-    return node is not None and (
-        statics.is_nnx_class(node[0]) or any(map(_holds_nnx_state, tree.children()))
-    )
+def _for_own_jit(jitted: Any, options: Options) -> Function:
+    return _for_jit(jitted, options) if compat.is_jitted(jitted) else _for_nnx_jit(jitted, options)
 
 
 def _is_nnx_jit(fn: Any) -> bool:
