@@ -34,9 +34,10 @@ def options_of(fn: Any) -> Options:
         raise TypeError(f"The first argument must be a function, not a {type(fn).__name__}.")
     while isinstance(fn, functools.partial) and not hasattr(fn, wrappers.OPTIONS_ATTRIBUTE):
         fn = fn.func
-    if compat.is_jitted(fn) and not hasattr(fn, wrappers.OPTIONS_ATTRIBUTE):
+    if type(fn).__name__ == "PjitFunction" and not hasattr(fn, wrappers.OPTIONS_ATTRIBUTE):
         # A `jax.jit` loses its attributes when it is pickled, but its function does not.
-        fn, _ = compat.jit_options(fn)
+        state: Any = fn.__getstate__()
+        fn = state.get("fun")
     return getattr(fn, wrappers.OPTIONS_ATTRIBUTE, Options())
 
 

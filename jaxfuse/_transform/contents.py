@@ -28,6 +28,9 @@ _CLOSED_PACKAGES = frozenset(
     | {"asyncio", "concurrent", "multiprocessing", "weakref"}
 )
 
+# Learned as they are seen: JAX does not export the classes, and `isinstance` is slow for them.
+JAX_ARRAY_TYPES: set[type] = set()
+
 
 class Snapshot:
     """All that can be reached from a value, as a flat `key` that keeps none of the user's objects.
@@ -75,7 +78,7 @@ class Snapshot:
         if kind is list or kind is dict:
             self._parts.append(kind)
             return _items(item)
-        if isinstance(item, jax.Array | jax.Ref | jax.core.Tracer):
+        if kind in JAX_ARRAY_TYPES or isinstance(item, jax.Array | jax.Ref | jax.core.Tracer):
             self._has_arrays = True
             self._identify(item)
             return []

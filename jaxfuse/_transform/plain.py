@@ -46,8 +46,7 @@ class _Attempt:
 
 
 _attempt: contextvars.ContextVar[_Attempt] = contextvars.ContextVar("jaxfuse_attempt")
-# Learned as they are seen, since JAX does not export the classes.
-_array_types: set[type] = {np.ndarray}
+_array_types: set[type] = {np.ndarray, np.float16, np.float32, np.float64}
 
 
 class Caller:
@@ -74,7 +73,7 @@ class Caller:
         if self._held or (self._not_for_arrays and hash(tree) in self._not_for_arrays):
             return self._call_with_statics(statics.Call(args, kwargs))
         if not _array_types.issuperset(map(type, leaves)):
-            _array_types.update(type(x) for x in leaves if isinstance(x, jax.Array | np.floating))
+            _learn_types(leaves)
             if not _array_types.issuperset(map(type, leaves)):
                 return self._call_with_statics(statics.Call(args, kwargs))
         if self._for_arrays is None:
@@ -229,6 +228,13 @@ class Caller:
     def _checked(self, result: Any, known: Sequence[Any]) -> Any:
         results.refuse_tracers(getattr(self._fn, "__name__", "The function"), result, known)
         return result
+
+
+def _learn_types(leaves: Sequence[Any]) -> None:
+    for kind, leaf in {type(leaf): leaf for leaf in leaves}.items():
+        if kind not in _array_types and isinstance(leaf, jax.Array):
+            _array_types.add(kind)
+            contents.JAX_ARRAY_TYPES.add(kind)
 
 
 def _shows_a_tracer(text: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxfuse._transform.contents import Snapshot, is_hashable
+from jaxfuse._transform.contents import JAX_ARRAY_TYPES, Snapshot, is_hashable
 from jaxfuse._transform.weak_cache import WeakCache
 
 
@@ -34,7 +34,11 @@ def is_nnx_state(node: Any) -> bool:
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """Flax NNX state stays whole, since a copy would lose its updates."""
-    return jax.tree.flatten(tree, is_leaf=is_nnx_state if "flax.nnx" in sys.modules else None)
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return jax.tree.flatten(tree)
+    kinds = nnx.Variable, nnx.Pytree
+    return jax.tree.flatten(tree, lambda x: type(x) not in JAX_ARRAY_TYPES and isinstance(x, kinds))
 
 
 class Static:
@@ -69,6 +73,8 @@ class Call:
         # NumPy integers inside trees, which may be data as well as sizes.
         self.sizes: list[int] = []
         for index, leaf in enumerate(self.leaves):
+            if type(leaf) in JAX_ARRAY_TYPES:
+                continue
             if is_size(leaf):
                 alone = any(leaf is argument for argument in (*args, *kwargs.values()))
                 (self.static if alone else self.sizes).append(index)
