@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 from counting import count_dots, count_lowered, dots_in
 from dropin import assert_same, check, fuse, gated, gated_args, qkv, qkv_args, total
-from flax import nnx
 from flax.core import FrozenDict
 from jax import lax
 from jax.experimental import checkify, jet
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from optional_nnx import nnx
 
 
 @jaxfuse.combine_parallel
@@ -111,7 +111,7 @@ def test_a_partial_of_a_jitted_function_still_donates():
     assert x.is_deleted()
 
 
-@pytest.mark.parametrize("jit", [nnx.jit, eqx.filter_jit])
+@pytest.mark.parametrize("jit", [lambda fn: nnx.jit(fn), eqx.filter_jit], ids=["nnx", "equinox"])
 def test_library_jits_keep_lower(jit):
     text = fuse(jit(qkv)).lower(*qkv_args()).as_text()
     assert text.count("stablehlo.dot_general") == 1

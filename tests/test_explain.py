@@ -7,7 +7,7 @@ import models
 import pytest
 from checks import fuse, random
 from counting import count_dots
-from flax import nnx
+from optional_nnx import nnx
 
 
 def project(x, params):

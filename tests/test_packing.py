@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from checks import assert_same, random
 from counting import count_dots, count_ops
-from flax import nnx
 from jax import lax
+from optional_nnx import nnx
 
 
 def gated(p, x):

@@ -15,7 +15,7 @@ import pytest
 import safetensors.flax
 from checks import assert_same, random
 from counting import count_dots
-from flax import nnx
+from optional_nnx import nnx
 
 SAMPLES = Path(__file__).parent / "samples"
 
