@@ -5,7 +5,6 @@ Seeded and quick by default. JAXFUSE_FUZZ_EXAMPLES=2000 runs that many from fres
 
 import contextlib
 import functools
-import os
 import random
 from unittest import mock
 
@@ -21,8 +20,8 @@ from jax.extend.core import check_jaxpr, subjaxprs
 from jaxfuse._base.options import RULES
 from jaxfuse._cost.machines import CPU
 from jaxfuse._rules import layout
+from seeds import LONG_RUN
 
-LONG_RUN = int(os.environ.get("JAXFUSE_FUZZ_EXAMPLES", "0"))
 quick = settings(
     max_examples=LONG_RUN or 12,
     derandomize=not LONG_RUN,
