@@ -1,5 +1,6 @@
 import contextlib
 import os
+import secrets
 import zlib
 
 import jax
@@ -7,10 +8,13 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["JAXFUSE_STRICT"] = "1"
-# Compiling is most of the cost. This spares LLVM's work, and leaves XLA's passes and buffers alone.
-os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+# Drawn before xdist starts its workers, so that they all collect the same tests.
+if int(os.environ.get("JAXFUSE_FUZZ_EXAMPLES", "0")):
+    os.environ.setdefault("JAXFUSE_FUZZ_SEED", str(secrets.randbelow(10**9)))
 
 IN_EVERY_SHARE = ("test_promises.py", "test_jax_contract.py")
+# These hold the promises as users compile them, or run for longer than they compile.
+FULLY_OPTIMISED = (*IN_EVERY_SHARE, "test_real_models.py")
 
 
 def pytest_addoption(parser):
@@ -47,12 +51,20 @@ def _lot(item):
 
 
 @pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Compiling is most of the cost. This spares LLVM's work, and leaves XLA's buffers alone."""
+    is_quick = request.path.name not in FULLY_OPTIMISED
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
+@pytest.fixture(autouse=True)
 def own_tuning_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXFUSE_CACHE_DIR", str(tmp_path / "tuning"))
 
 
 @pytest.fixture(autouse=True)
 def merges_are_counted_under_every_policy(request):
+    # Not at the top: they import jaxfuse, which must see the settings above.
     import dropin
     import rigged
 

@@ -1,12 +1,9 @@
 """Seeds for random programs: fixed by default, and fresh under JAXFUSE_FUZZ_EXAMPLES."""
 
 import os
-import secrets
 
 LONG_RUN = int(os.environ.get("JAXFUSE_FUZZ_EXAMPLES", "0"))
-# Set in the environment, so that xdist's workers inherit it and collect the same tests.
-if LONG_RUN:
-    os.environ.setdefault("JAXFUSE_FUZZ_SEED", str(secrets.randbelow(10**9)))
+# For a long run, conftest.py draws it.
 FIRST = int(os.environ.get("JAXFUSE_FUZZ_SEED", "0"))
 
 
