@@ -126,7 +126,7 @@ def versions(case: Case) -> list[Any]:
     fn, shapes, rule = program(case)
     args = [[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in side] for side in shapes]
     source = compat.trace(fn, *args)[0]
-    planner = Planner(Options(rules=frozenset([rule])), otherwise=True)
+    planner = Planner(Options(rules=frozenset([rule])), "cpu", otherwise=True)
     merged = rewrite(source, Setting((Fact(),) * len(source.invars)), planner)
     if case["kind"] == "packed":
         # As written, the weights are stored input first.

@@ -1,7 +1,7 @@
 """Which arrays a proposal adds or frees, and when, read from the graph.
 
-Time is counted in levels: the dots, loops and calls on the longest path to an equation. XLA:CPU runs
-an equation as soon as it can, so all that is at one level may be in memory at once.
+Time is counted in levels: the dots, loops and calls on the longest path to an equation. XLA:CPU
+runs an equation as soon as it can, so all that is at one level may be in memory at once.
 """
 
 from collections import defaultdict

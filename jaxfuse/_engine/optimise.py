@@ -9,10 +9,11 @@ from jax import lax
 from jaxfuse._base import compat, failure
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options, disabled
+from jaxfuse._base.report import Report
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine import dispatch, tuning
 from jaxfuse._engine.program import Outcome, Program
-from jaxfuse._engine.rewrite import Setting, rewrite
+from jaxfuse._engine.rewrite import Setting, is_contraction, rewrite
 
 
 def obstacle(source: Jaxpr) -> str | None:
@@ -35,6 +36,13 @@ def optimise(
             return _for_one_platform(program, options, setting, explaining)
         return _for_each_platform(program, options, setting)
     return Outcome(program.source, notes=[failure.note(options)])
+
+
+def report_on(program: Program, outcome: Outcome) -> Report:
+    before = after = compat.count_eqns(program.source, is_contraction, as_written=True)
+    if outcome.jaxpr is not program.source:
+        after = compat.count_eqns(outcome.jaxpr, is_contraction)
+    return Report(before, after, tuple(outcome.groups), tuple(outcome.notes))
 
 
 def _reason_to_leave(program: Program) -> str | None:

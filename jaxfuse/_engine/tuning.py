@@ -12,7 +12,7 @@ import jax
 import jax.core
 import tqdm
 from jaxfuse._base import compat, timing
-from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.compat import Jaxpr, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._cost.machines import machine_for
 from jaxfuse._cost.planner import Decision, Planner
@@ -20,6 +20,7 @@ from jaxfuse._engine import trial, tuning_cache
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._engine.tuning_cache import Answers
+from jaxfuse._graph.load import DERIVED_CALL, OUR_CALL
 
 # A race has the least rounds whatever the time, and enough before its result counts as clear.
 LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 9, 120
@@ -115,7 +116,10 @@ class _Search:
 
     def _plan(self, by_kind: Answers, otherwise: bool | None = None) -> _Candidate:
         planner = Planner(self.options, jax.default_backend(), answers=by_kind, otherwise=otherwise)
-        return _Candidate(rewrite(self.program.source, self.setting, planner), planner.decisions)
+        source = self.program.source
+        # Left in place, a decorated function inside would merge what this plan has turned down.
+        has_inner = compat.contains(source, lambda eqn: name_of(eqn) in (OUR_CALL, DERIVED_CALL))
+        return _Candidate(rewrite(source, self.setting, planner, has_inner), planner.decisions)
 
     def _doubtful(self, plan: _Candidate, flipped: set[str]) -> Decision | None:
         """The decision whose opposite stands to gain most, counting its repeats."""

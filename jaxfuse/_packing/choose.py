@@ -15,6 +15,7 @@ from jaxfuse._base.options import disabled
 from jaxfuse._base.report import Report
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine import tuning
+from jaxfuse._engine.optimise import report_on
 from jaxfuse._engine.program import Outcome
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._graph.graph import Fact
@@ -22,7 +23,6 @@ from jaxfuse._graph.load import UNPACKING_SCOPE
 from jaxfuse._packing.layout import Leaf, Pack, Part
 from jaxfuse._packing.origins import Join, Use, find_uses
 from jaxfuse._transform.capture import Captured
-from jaxfuse._transform.inspection import report_on
 
 # Stacking and hoisting are left to `apply`, which knows the sizes.
 RULES = frozenset({"shared", "sum", "epilogue", "layout"})

@@ -78,7 +78,7 @@ class Plan:
         def apply(packed: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
             return fn(self.unpack(packed), *args, **kwargs)
 
-        merging = wrappers.combined(apply, capture.options_of(fn))
+        merging = wrappers.combined(apply, wrappers.options_of(fn))
         vars(merging)[inspection.REPORT_ATTRIBUTE] = self._report
         return merging
 

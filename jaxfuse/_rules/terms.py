@@ -41,8 +41,8 @@ class Term:
     def finish(self, build: Builder, lhs_rhs: Sequence[Operand], is_whole_sum: bool) -> Atom:
         """The term's dot on other operands, then its steps. `write_sum` gives it the sum's type.
 
-        A dot that is cast to a wider type is summed in that type, as its separate terms were. A part
-        of a sum may overflow float16 where the running total never did.
+        A dot that is cast to a wider type is summed in that type, as its separate terms were. A
+        part of a sum may overflow float16 where the running total never did.
         """
         assert self.op is not None
         dtypes = [aval(x).dtype for x in (self.op.result, *(eqn.outvars[0] for eqn in self.steps))]

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 from jaxfuse._base.buckets import BucketedAxis
-from jaxfuse._base.compat import Dim
 from jaxfuse._base.options import Options
 
 
@@ -44,7 +43,7 @@ def check_bucket_names(fn: Callable[..., Any], options: Options) -> None:
                 raise ValueError(f"buckets names {axis.argument!r}, but the arguments are {valid}.")
 
 
-def bucketed_sizes(named: Mapping[str, Any], options: Options) -> list[tuple[BucketedAxis, Dim]]:
+def bucketed_sizes(named: Mapping[str, Any], options: Options) -> list[tuple[BucketedAxis, Any]]:
     """For an argument that is a tree, its first array gives the size."""
     sizes = []
     for axis in options.buckets:

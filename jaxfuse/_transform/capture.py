@@ -29,23 +29,11 @@ class Captured:
         return setting.from_arguments(self.program, self.options, self.operands)
 
 
-def options_of(fn: Any) -> Options:
-    if not callable(fn):
-        raise TypeError(f"The first argument must be a function, not a {type(fn).__name__}.")
-    while isinstance(fn, functools.partial) and not hasattr(fn, wrappers.OPTIONS_ATTRIBUTE):
-        fn = fn.func
-    if type(fn).__name__ == "PjitFunction" and not hasattr(fn, wrappers.OPTIONS_ATTRIBUTE):
-        # A `jax.jit` loses its attributes when it is pickled, but its function does not.
-        state: Any = fn.__getstate__()
-        fn = state.get("fun")
-    return getattr(fn, wrappers.OPTIONS_ATTRIBUTE, Options())
-
-
 def capture(
     original: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Captured:
     """The program's last inputs are the arrays among the arguments, in order."""
-    options = options_of(original)
+    options = wrappers.options_of(original)
     fn, own = wrappers.unbound(wrappers.plain_source(original))
     call = statics.Call((*own, *args), kwargs)
     arrays, tree = jax.tree.flatten(call.hide(call.static))

@@ -13,8 +13,6 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
-from jax.extend import core
-from jaxfuse._base import compat
 from jaxfuse._transform.statics import Call
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -85,43 +83,45 @@ class Arithmetic:
     It stands in for the outputs at `wanted`, or with None for all that it can.
     """
 
-    def __init__(self, jaxpr: compat.Jaxpr, count: int, wanted: Collection[int] | None) -> None:
+    def __init__(self, jaxpr: Any, count: int, wanted: Collection[int] | None) -> None:
         self._inputs = jaxpr.invars[len(jaxpr.invars) - count :]
         self._steps: list[tuple[Callable[..., Any], list[Any], Any]] = []
         known, self._on_device = set(self._inputs), set()
         for eqn in jaxpr.eqns:
-            variables = [x for x in eqn.invars if isinstance(x, core.Var)]
+            variables = [x for x in eqn.invars if _is_variable(x)]
             operation = _operation(eqn) if variables and known.issuperset(variables) else None
             if operation is None:
                 self._on_device.update(known.intersection(variables))
                 continue
-            operands = [x if isinstance(x, core.Var) else _in_python(x.val) for x in eqn.invars]
+            operands = [x if _is_variable(x) else _in_python(x.val) for x in eqn.invars]
             self._steps.append((operation, operands, eqn.outvars[0]))
             known.add(eqn.outvars[0])
         self.outputs: dict[int, Any] = {}
         for index, x in enumerate(jaxpr.outvars):
-            if isinstance(x, core.Var) and x in known:
-                if compat.aval(x).weak_type if wanted is None else index in wanted:
+            if _is_variable(x) and x in known:
+                if x.aval.weak_type if wanted is None else index in wanted:
                     self.outputs[index] = x
                 else:
                     self._on_device.add(x)
         for _, operands, result in reversed(self._steps):
             if result in self._on_device:
-                self._on_device.update(x for x in operands if isinstance(x, core.Var))
+                self._on_device.update(x for x in operands if _is_variable(x))
 
     def run(self, numbers: Sequence[Any]) -> dict[int, Any] | None:
         """The outputs, or None if the device would not get what Python does."""
         values = dict(zip(self._inputs, numbers))
         try:
             for operation, operands, result in self._steps:
-                values[result] = operation(
-                    *(values[x] if isinstance(x, core.Var) else x for x in operands)
-                )
+                values[result] = operation(*(values[x] if _is_variable(x) else x for x in operands))
         except (ArithmeticError, TypeError, ValueError):
             return None
         if not all(fits(values[x]) for x in self._on_device):
             return None
         return {index: values[x] for index, x in self.outputs.items()}
+
+
+def _is_variable(atom: Any) -> bool:
+    return not hasattr(atom, "val")
 
 
 def _in_python(literal: Any) -> Any:

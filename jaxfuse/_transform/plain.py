@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxfuse._base import compat
+from jaxfuse._base.jitted import INLINE
 from jaxfuse._transform import contents, numbers, results, statics
 from jaxfuse._transform.weak_cache import WeakCache
 
@@ -95,7 +95,7 @@ class Caller:
             return trace(args, kwargs)
 
         jit = sys.modules["flax.nnx"].jit if has_state else jax.jit
-        return self._merge(jit(traceable, inline=compat.INLINE))
+        return self._merge(jit(traceable, inline=INLINE))
 
     def _call_with_statics(self, call: statics.Call) -> Any:
         fed = self._feedback.fed_back(call)
@@ -198,6 +198,8 @@ class Caller:
                 attempt.changed_objects |= version.accept_changes()
 
     def _trace_numbers(self, attempt: _Attempt, run: Function, args: Any, kwargs: Any) -> Any:
+        from jaxfuse._base import compat
+
         inputs, structure = statics.flatten((args, kwargs))
         # Holes are no leaves.
         places = [index - sum(i < index for i in attempt.static) for index in attempt.fed]

@@ -117,13 +117,12 @@ def _filled(slots: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     return [next(rest) if slot is None else slot for slot in slots]
 
 
-def register() -> None:
-    ad.primitive_transposes[call_p] = _transpose
-    pe.custom_partial_eval_rules[call_p] = _partial_eval
-    for rules in ad.primitive_jvps, batching.fancy_primitive_batchers, compat.checkify_rules():
-        rules[call_p] = functools.partial(_traced_like_jit, rules)
-    for rules in pe.dce_rules, pe.partial_eval_jaxpr_custom_rules:
-        rules[call_p] = functools.partial(_like_jit, rules)
-    compat.checkify_rules()[derived_p] = compat.checkify_rules()[call_p]
-    rules, entry = compat.key_reuse_rule(lambda eqn: program_in(eqn.params).low.source)
-    rules[call_p] = rules[derived_p] = entry
+ad.primitive_transposes[call_p] = _transpose
+pe.custom_partial_eval_rules[call_p] = _partial_eval
+for rules in ad.primitive_jvps, batching.fancy_primitive_batchers, compat.checkify_rules():
+    rules[call_p] = functools.partial(_traced_like_jit, rules)
+for rules in pe.dce_rules, pe.partial_eval_jaxpr_custom_rules:
+    rules[call_p] = functools.partial(_like_jit, rules)
+compat.checkify_rules()[derived_p] = compat.checkify_rules()[call_p]
+rules, entry = compat.key_reuse_rule(lambda eqn: program_in(eqn.params).low.source)
+rules[call_p] = rules[derived_p] = entry

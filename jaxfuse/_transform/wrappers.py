@@ -1,4 +1,7 @@
-"""Give each kind of function a twin of the same kind that merges."""
+"""Give each kind of function a twin of the same kind that merges.
+
+The rewriter is imported on first use, so that a JAX that breaks it leaves the function as written.
+"""
 
 import copy
 import dataclasses
@@ -10,19 +13,34 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxfuse._base import compat
+from jaxfuse._base import failure
+from jaxfuse._base.jitted import function_of, is_jitted, options_of_jit
 from jaxfuse._base.options import Options, disabled
-from jaxfuse._transform import arguments, plain, primitive, transformations
-
-transformations.register()
+from jaxfuse._transform import arguments, plain
 
 Function = Callable[..., Any]
 # `functools.wraps` copies this to any wrapper, so `explain` finds it through `jax.jit`.
 OPTIONS_ATTRIBUTE = "_jaxfuse_options"
 
 
+def options_of(fn: Any) -> Options:
+    if not callable(fn):
+        raise TypeError(f"The first argument must be a function, not a {type(fn).__name__}.")
+    while isinstance(fn, functools.partial) and not hasattr(fn, OPTIONS_ATTRIBUTE):
+        fn = fn.func
+    if is_jitted(fn) and not hasattr(fn, OPTIONS_ATTRIBUTE):
+        fn = function_of(fn)
+    return getattr(fn, OPTIONS_ATTRIBUTE, Options())
+
+
 def combined(fn: Function, options: Options) -> Function:
-    if compat.is_jitted(fn):
+    with failure.survivable(options):
+        return _twin(fn, options)
+    return fn
+
+
+def _twin(fn: Function, options: Options) -> Function:
+    if is_jitted(fn):
         twin = _for_jit(fn, options)
     elif _is_nnx_jit(fn):
         twin = _for_nnx_jit(fn, options)
@@ -49,7 +67,7 @@ def unbound(fn: Function) -> tuple[Function, tuple[Any, ...]]:
 
 def _for_jit(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambda fn: fn) -> Any:
     """A real `jax.jit` with the same options, so that it has every feature and no overhead."""
-    fn, jit_options = compat.jit_options(jitted)
+    fn, jit_options = options_of_jit(jitted)
     fn = replace(fn)
     static = {name: jit_options[name] for name in ("static_argnums", "static_argnames")}
     as_written = jax.jit(fn, **static)
@@ -60,7 +78,12 @@ def _for_jit(jitted: Any, options: Options, replace: Callable[[Any], Any] = lamb
             return fn(*args, **kwargs)
         named = arguments.by_name(fn, args, kwargs)
         paths, bucketed = arguments.leaf_paths(named), arguments.bucketed_sizes(named, options)
-        return primitive.call(lambda: as_written(*args, **kwargs), options, paths, bucketed)
+        call = None
+        with failure.survivable(options):
+            from jaxfuse._transform.transformations import call
+        if call is None:
+            return fn(*args, **kwargs)
+        return call(lambda: as_written(*args, **kwargs), options, paths, bucketed)
 
     vars(merging)[OPTIONS_ATTRIBUTE] = options
     return jax.jit(merging, **jit_options)
@@ -103,13 +126,13 @@ def _for_plain(original: Function, options: Options) -> Function:
 
 
 def _for_own_jit(jitted: Any, options: Options) -> Function:
-    return _for_jit(jitted, options) if compat.is_jitted(jitted) else _for_nnx_jit(jitted, options)
+    with failure.survivable(options):
+        return _for_jit(jitted, options) if is_jitted(jitted) else _for_nnx_jit(jitted, options)
+    return jitted
 
 
 def _is_nnx_jit(fn: Any) -> bool:
-    return type(fn).__module__.startswith("flax.nnx") and compat.is_jitted(
-        getattr(fn, "jitted_fn", None)
-    )
+    return type(fn).__module__.startswith("flax.nnx") and is_jitted(getattr(fn, "jitted_fn", None))
 
 
 def _is_equinox_jit(fn: Any) -> bool:
@@ -121,7 +144,7 @@ def _is_equinox_jit(fn: Any) -> bool:
 
 
 def _is_any_jit(fn: Any) -> bool:
-    return compat.is_jitted(fn) or _is_nnx_jit(fn) or _is_equinox_jit(fn)
+    return is_jitted(fn) or _is_nnx_jit(fn) or _is_equinox_jit(fn)
 
 
 def plain_source(fn: Function) -> Function:

@@ -34,10 +34,7 @@ from jaxfuse._base.compat.jaxprs import (
     with_leading_axes,
 )
 from jaxfuse._base.compat.jit import (
-    INLINE,
-    is_jitted,
     is_plain_jit,
-    jit_options,
     jit_params,
     without_outer_jit,
 )
@@ -58,7 +55,6 @@ from jaxfuse._base.compat.rules import (
 )
 
 __all__ = [
-    "INLINE",
     "NAMES",
     "Atom",
     "Dim",
@@ -77,11 +73,9 @@ __all__ = [
     "expanded",
     "has_high_types",
     "holding",
-    "is_jitted",
     "is_plain_jit",
     "is_sharding_error",
     "is_state",
-    "jit_options",
     "jit_params",
     "key_reuse_rule",
     "lower_in_place",

@@ -1,39 +1,13 @@
-"""`jax.jit`: its options, and its equation."""
+"""The equation of a `jax.jit`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.experimental.layout import Format
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat.jaxprs import Jaxpr, closed, constants_as_inputs, default_params, opened
 from jaxfuse._base.compat.names import name_of
-
-# Inline a `jit` while tracing. Since JAX 0.11, True means while lowering, which hides shardings.
-INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
-
-
-def is_jitted(fn: Any) -> bool:
-    return type(fn).__name__ == "PjitFunction" and hasattr(fn, "_jit_info")
-
-
-def jit_options(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The function and the keyword arguments that `jax.jit` was given."""
-    info = jitted._jit_info
-
-    def placement(side: str) -> Any:
-        shardings, layouts = (getattr(info, f"{side}_{k}_leaves") for k in ("shardings", "layouts"))
-        leaves = [
-            s if layout is None else Format(layout, s) for s, layout in zip(shardings, layouts)
-        ]
-        return getattr(info, f"{side}_shardings_treedef").unflatten(leaves)
-
-    names = "static_argnums static_argnames donate_argnums donate_argnames keep_unused inline"
-    options = {name: getattr(info, name) for name in names.split()}
-    options |= {name: value for name in ("device", "backend") if (value := getattr(info, name))}
-    options["compiler_options"] = dict(info.compiler_options_kvs) or None
-    return jitted._fun, options | {f"{side}_shardings": placement(side) for side in ("in", "out")}
 
 
 def is_plain_jit(eqn: JaxprEqn) -> bool:
