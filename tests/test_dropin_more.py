@@ -259,3 +259,15 @@ def test_thousands_of_dots_need_no_recursion(deep):
     square = jax.ShapeDtypeStruct((4, 4), jnp.float32)
     report = jaxfuse.explain(jaxfuse.combine_parallel(fn, policy="always"), square, [square] * 3000)
     assert report.dots_after == (1500 if deep else 2)
+
+
+def test_an_export_for_several_platforms_decides_for_each():
+    x, w = (jnp.ones(shape) for shape in [(4, 512), (4096, 512)])
+    fused = jax.jit(jaxfuse.combine_parallel(lambda x, w: x @ w.T))
+    exported = jax.export.export(fused, platforms=["cpu", "cuda", "tpu"])(x, w)
+    assert_same(exported.call(x, w), x @ w.T)
+    for platform in "cpu", "cuda", "tpu":
+        alone = fused.trace(x, w).lower(lowering_platforms=(platform,)).as_text()
+        assert ("optimization_barrier" in alone) == (platform == "cpu")
+    text = exported.mlir_module()
+    assert text.count("optimization_barrier") == 1 < text.count("stablehlo.dot_general")

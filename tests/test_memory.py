@@ -1,0 +1,72 @@
+"""The bound on temporary memory holds under "measure", and at every size of an export."""
+
+import jax
+import jax.numpy as jnp
+import jaxfuse
+import pytest
+import rigged
+from checks import assert_same, random
+from jax import lax
+
+MIB = 2**20
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def compiled(fn, *args):
+    return jax.jit(fn).lower(*args).compile()
+
+
+def temp_bytes(fn, *args):
+    return compiled(fn, *args).memory_analysis().temp_size_in_bytes
+
+
+def test_measure_never_tries_a_program_that_is_over_the_budget():
+    def fn(x, weights):
+        return [x @ w for w in weights]
+
+    args = shaped(1, 2048), [shaped(2048, 4096)] * 3
+    with rigged.every_merge_wins():
+        fused = jaxfuse.combine_parallel(fn, policy="measure")
+        assert temp_bytes(fused, *args) < MIB
+        assert "over the budget" in jaxfuse.explain(fused, *args).groups[0].reason
+
+
+def test_merges_that_may_run_at_once_share_the_budget():
+    def fn(xs, towers):
+        return [jnp.tanh(x @ a) * (x @ b) for x, (a, b) in zip(xs, towers)]
+
+    args = [shaped(1, 2048)] * 8, [[shaped(2048, 1024)] * 2] * 8
+    with rigged.every_merge_wins():
+        fused = jaxfuse.combine_parallel(fn, rules="shared")
+        assert sum(group.merged for group in jaxfuse.explain(fused, *args).groups) == 3
+        assert temp_bytes(fused, *args) <= temp_bytes(fn, *args) + 64 * MIB
+
+
+@pytest.mark.parametrize("buckets", [None, {"x": {0: [(1, 64), (64, None)]}}])
+def test_an_export_merges_only_at_sizes_that_fit(buckets):
+    def fn(x, weights):
+        return [x @ w for w in weights]
+
+    (weights,) = random([(256, 2)] * 16)
+    rows = shaped(*jax.export.symbolic_shape("rows, 256"))
+    fused = jaxfuse.combine_parallel(fn, buckets=buckets)
+    call = jax.export.export(jax.jit(fused))(rows, weights).call
+    (x,) = random((500, 256))
+    assert_same(call(x, weights), fn(x, weights))
+    assert compiled(call, x, weights).as_text().count(" dot(") == 1
+    assert temp_bytes(call, shaped(4_000_000, 256), weights) < 64 * MIB
+
+
+def test_stacked_loops_do_not_add_up_their_memory():
+    def fn(layers, xs):
+        for w, u in layers:
+            xs = lax.scan(lambda h, x, w=w, u=u: (jnp.tanh(x @ w + h @ u),) * 2, xs[0], xs)[1]
+        return xs
+
+    args = [[shaped(512, 512)] * 2] * 6, shaped(8192, 1, 512)
+    groups = jaxfuse.explain(fn, *args).groups
+    assert sum(group.merged and group.rule == "hoist" for group in groups) == 6
+    assert temp_bytes(jaxfuse.combine_parallel(fn), *args) <= temp_bytes(fn, *args) + 64 * MIB
