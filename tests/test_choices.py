@@ -93,6 +93,6 @@ def test_the_gradient_of_stacked_heads_is_never_taken_apart(axis):
 
 @pytest.mark.parametrize(("rows", "arrays"), [(8, 1), (80, 4)])
 def test_wide_weights_are_packed_together_only_for_few_rows(rows, arrays):
-    weights = [jnp.zeros((448, 448))] * 4
+    weights = [jnp.zeros((448, 448)) for _ in range(4)]
     plan = jaxfuse.prepack(lambda ws, x: [x @ w for w in ws], weights, shapes(rows, 448))
     assert len(plan.pack(weights)) == arrays

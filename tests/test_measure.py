@@ -142,8 +142,50 @@ def test_a_bucket_is_measured_once(clock):
     assert len(entries()) == 2
 
 
+WAYS = {
+    "plain": lambda fn: fn,
+    "grad": lambda fn: jax.grad(lambda x, ws: sum(jnp.sin(y).sum() for y in fn(x, ws)), (0, 1)),
+    "vmap": lambda fn: lambda x, ws: jax.vmap(fn, (0, None))(jnp.stack([x, x]), ws),
+}
+
+
+def entries_after(fn, rows, width):
+    x, w = (jax.ShapeDtypeStruct((n, width), jnp.float32) for n in (rows, width))
+    jax.jit(fn).lower(x, [w, w])
+    return len(entries())
+
+
+def in_one_bucket():
+    return measured(buckets={"x": {0: [(2, None)]}}, time_budget=0)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_only_the_bucketed_axis_is_left_out_of_the_key(way):
+    fn = WAYS[way](in_one_bucket())
+    first = entries_after(fn, 64, 64)
+    assert entries_after(fn, 63, 64) == entries_after(fn, 2, 64) == first > 0
+    assert entries_after(fn, 4096, 4096) == 2 * first
+
+
+def test_the_size_of_a_vmap_is_in_the_key_of_a_bucket():
+    for size in 5, 6:
+        jax.vmap(in_one_bucket(), (0, None))(*random((size, size, 4), [(4, 2), (4, 3)]))
+    assert len(entries()) == 2
+
+
+def test_explain_and_compare_find_the_entry_of_a_bucket():
+    in_one_bucket()(*project_args(5))
+    assert "were measured" in str(jaxfuse.explain(in_one_bucket(), *project_args(7)))
+    jaxfuse.compare(in_one_bucket(), *project_args(4))
+    assert len(entries()) == 1
+
+
 @pytest.mark.parametrize(
-    "damage", ["", "{", "[]", '{"format": 2, "answers": {}}', '{"format": 1, "answers": {"a": 3}}']
+    "damage",
+    [
+        *("", "{", "[]", '{"format": 2, "answers": {}}', '{"format": 1, "answers": {"a": 3}}'),
+        pytest.param("[" * 100_000, id="nested"),
+    ],
 )
 def test_a_damaged_entry_costs_a_warning_and_a_new_measurement(clock, damage):
     measured()(*project_args())

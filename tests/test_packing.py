@@ -13,6 +13,10 @@ from checks import assert_same, random
 from counting import count_dots, count_ops
 from flax import nnx
 from jax import lax
+from jaxfuse._packing import names
+from jaxfuse._packing.layout import Leaf, Pack, Part
+
+(X,) = random((5, 8))
 
 
 def gated(p, x):
@@ -23,6 +27,14 @@ def gated_params(width=8, hidden=12, lead=(), **options):
     shapes = [(width, hidden), (width, hidden), (hidden, width)]
     weights = random(*[(*lead, *shape) for shape in shapes], **options)
     return dict(zip(["gate", "up", "down"], weights))
+
+
+def shapes_by_stem(packed):
+    return {name.split("@")[0]: x.shape for name, x in packed.items()}
+
+
+def held(tree):
+    return sum({id(x): x.nbytes for x in jax.tree.leaves(tree)}.values())
 
 
 def bits(tree):
@@ -69,17 +81,14 @@ def check_no_work_left(fn, params, dots, width=8, dtype=jnp.float32):
 
 def test_weights_that_share_an_input_are_joined():
     _, packed = check_no_work_left(gated, gated_params(), dots=2)
-    assert {name: x.shape for name, x in packed.items()} == {"down": (12, 8), "gate+1": (8, 24)}
+    assert shapes_by_stem(packed) == {"down": (12, 8), "gate+1": (8, 24)}
 
 
 @pytest.mark.parametrize("rows", [1, 4, 11])
 def test_large_weights_for_few_rows_are_stored_output_first(rows):
     params, (x,) = gated_params(256, 768), random((rows, 256))
     plan, packed = check(gated, params, x, dots=2)
-    assert {name: x.shape for name, x in packed.items()} == {
-        "down": (256, 768),
-        "gate+1": (1536, 256),
-    }
+    assert shapes_by_stem(packed) == {"down": (256, 768), "gate+1": (1536, 256)}
     assert "transposed" in str(jaxfuse.explain(plan))
     assert work_on_weights(plan.apply, packed, *random((5, 256))) == []
 
@@ -292,5 +301,105 @@ def test_a_wrong_tree_is_refused_by_path_and_nothing_is_released(change, message
 
 def test_apply_refuses_weights_that_are_not_packed():
     params, (x,) = gated_params(), random((5, 8))
-    with pytest.raises(ValueError, match=r"packed tree has no leaf 'gate\+1'"):
+    with pytest.raises(ValueError, match=r"packed tree has no leaf 'gate\+1@.*plan\.pack\(params"):
         jaxfuse.prepack(gated, params, x).apply(params, x)
+
+
+def joining(names, axis=1, join=jnp.concatenate):
+    """A function whose own join decides the packing."""
+    return lambda p, x: x @ join([p[name] for name in names], axis)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (joining("abc"), joining("acb")),
+        (joining("abc"), joining("cba")),
+        (joining("abc", 0, jnp.stack), joining("abc", 1, jnp.stack)),
+        (joining("abc"), lambda p, x: x @ jnp.concatenate([p["a"], p["b"].T, p["c"]], 1)),
+        (joining("ab"), lambda p, x: x @ p["a"]),
+    ],
+    ids=["order", "first member", "axis", "transposition", "not joined"],
+)
+def test_weights_of_another_plan_are_refused(one, other):
+    params, (x,) = dict(zip("abc", random(*[(3, 3)] * 3))), random((5, 3))
+    plans = [jaxfuse.prepack(fn, params, x) for fn in (one, other)]
+    for mine, theirs in plans, plans[::-1]:
+        packed = theirs.pack(params)
+        for use in mine.unpack, lambda p, m=mine: m.apply(p, x), jax.jit(mine.wrap(lambda p: p)):
+            with pytest.raises(ValueError, match=r"which holds '[abc]'.*another plan packed it"):
+                use(packed)
+        assert bits(mine.unpack(mine.pack(theirs.unpack(packed)))) == bits(params)
+
+
+def test_a_name_records_every_part_of_the_arrangement():
+    def pack(widths=(4, 8), **how):
+        leaves = (Leaf(path, (4, n), "float32") for path, n in zip("ab", widths))
+        return Pack("", tuple(Part(leaf, (0, 1)) for leaf in leaves), "", **{"axis": 1} | how)
+
+    square = [pack((4, 4), **how) for how in ({}, {"axis": 0}, {"stacked": True})]
+    packs = [pack(), pack((8, 4)), pack(shards=2), pack(shards=4), *square]
+    assert len({names.named(pack).name for pack in packs}) == len(packs)
+
+
+def test_repeated_layers_make_one_row_of_the_report():
+    layers = [gated_params(seed=seed) for seed in range(3)]
+    plan = jaxfuse.prepack(lambda ps, x: gated(ps[0], gated(ps[1], gated(ps[2], x))), layers, X)
+    assert str(plan).count("gate+1") == 1
+
+
+def with_head(p, x):
+    return jnp.tanh(x @ p["a"]) * (x @ p["b"]) * (x @ p["table"]) @ p["head"].T
+
+
+def tied_params():
+    params = dict(zip(["a", "b", "table"], random(*[(8, 12)] * 3)))
+    return params | {"head": params["table"]}
+
+
+def check_tied(plan, fn, params):
+    packed = plan.pack(params)
+    assert held(packed) == held(params) == held(plan.unpack(packed))
+    assert bits(plan.unpack(packed)) == bits(params)
+    assert_same(jax.jit(plan.apply)(packed, X), fn(params, X))
+    grads = jax.grad(lambda p: plan.apply(p, X).sum())(packed)
+    assert_same(plan.unpack(grads), jax.grad(lambda p: fn(p, X).sum())(params))
+    return packed
+
+
+@pytest.mark.parametrize("numpy", [False, True])
+def test_a_tied_array_is_stored_once_and_the_rest_still_join(numpy):
+    params = tied_params()
+    if numpy:
+        params = jax.tree.map(np.array, params)
+        params["head"] = params["table"]
+    plan = jaxfuse.prepack(with_head, params, X)
+    assert set(shapes_by_stem(check_tied(plan, with_head, params))) == {"a+1", "head", "table"}
+    assert "same array" in str(plan)
+    check_tied(plan, with_head, params | {"head": params["head"] + 1})
+
+
+def test_layers_that_share_their_arrays_share_the_packed_ones():
+    def fn(layers, x):
+        return gated(layers[1], gated(layers[0], x))
+
+    layers = [gated_params()] * 2
+    for example in layers, jax.eval_shape(lambda: layers):
+        plan = jaxfuse.prepack(fn, example, X)
+        assert count_dots(plan.apply, check_tied(plan, fn, layers), X) == 4
+    check_tied(plan, fn, [layers[0], gated_params(seed=1)])
+    packed = plan.pack(layers, release=True)
+    assert layers[0]["gate"].is_deleted()
+    assert bits(plan.unpack(packed)) == bits([gated_params()] * 2)
+
+
+def test_a_tie_that_shapes_could_not_show_is_stored_once_with_a_warning():
+    params = tied_params()
+    plan = jaxfuse.prepack(with_head, jax.eval_shape(lambda: params), X)
+    with pytest.warns(UserWarning, match="one array at 'head', 'table'"):
+        check_tied(plan, with_head, params)
+        packed = plan.pack(params, release=True)
+    assert bits(plan.unpack(packed)) == bits(tied_params())
+    with pytest.raises(ValueError, match="never packed"):
+        plan.apply(params, X)
+    assert len(check_tied(plan, with_head, params | {"head": params["head"] + 1})) == 2

@@ -109,7 +109,8 @@ def test_packed_weights_keep_their_sharding(axis_type):
         plan = jaxfuse.prepack(fn, params, x)
         packed = plan.pack(params)
         assert len(packed) == 4
-        assert packed["q+2"].sharding.spec == P(None, "model")
+        (joined,) = (array for name, array in packed.items() if name.startswith("q+2@"))
+        assert joined.sharding.spec == P(None, "model")
         assert_same(jax.jit(plan.apply)(packed, x), jax.jit(fn)(params, x))
         assert count_dots(plan.apply, packed, x) == 6
         assert collectives(plan.apply, packed, x) <= collectives(fn, params, x)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxfuse._base import compat
-from jaxfuse._base.buckets import BucketedAxis
-from jaxfuse._base.compat import Dim, Jaxpr
+from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.report import Group
+from jaxfuse._engine.bucketed import Axes, of_call
 
 
 class Program:
@@ -14,11 +14,11 @@ class Program:
         self,
         source: Jaxpr,
         paths: Sequence[str | None] = (),
-        bucketed: Sequence[tuple[BucketedAxis, Dim]] = (),
+        bucketed: Axes = (),
     ) -> None:
         self.source = source
         self.paths = tuple(paths) or (None,) * len(source.invars)
-        self.bucketed = tuple(bucketed)
+        self.bucketed = of_call(source, self.paths, bucketed)
         self.has_state = source.is_high or any(map(compat.is_state, source.effects))
         # Refs that it makes for itself are nobody else's concern.
         self.outer_effects = {effect for effect in source.effects if not compat.is_state(effect)}

@@ -36,16 +36,19 @@ def folder() -> Path | None:
 def key_for(program: Program, options: Options, setting: Setting) -> str:
     """The same for every size in a bucket, and for any way of calling the same computation."""
     graph = Loader(options).load(program.source, setting.facts, None)
-    sizes = {size for _, size in program.bucketed}
+    # With buckets, `program.bucketed.fixed` stands in for the sizes.
+    with_sizes = not program.bucketed
     inputs = [
-        f"{[None if size in sizes else size for size in aval(var).shape]} {fact.spec} {fact.reuse}"
+        f"{aval(var).shape if with_sizes else aval(var).ndim} {aval(var).dtype} "
+        f"{fact.spec} {fact.reuse}"
         for var, fact in zip(graph.inputs, setting.facts)
         if any(graph.users.get(var, ()))
     ]
     parts = [
-        *_describe(graph.to_jaxpr(), with_sizes=not sizes),
+        *_describe(graph.to_jaxpr(), with_sizes),
         *sorted(inputs),
-        [(axis.axis, axis.range_of(size)) for axis, size in program.bucketed],
+        [(axis.argument, axis.axis, axis.range_of(size)) for axis, size in program.bucketed],
+        program.bucketed.fixed,
         (sorted(options.rules), options.min_branches, options.time_budget),
         (setting.mesh, setting.devices, jax.devices()[0].device_kind, _processor()),
         (
@@ -70,7 +73,7 @@ def load(key: str) -> Answers | None:
             raise ValueError("its format is unknown")
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         warnings.warn(f"jaxfuse cannot read {path} ({error}), so it measures again.", stacklevel=1)
         return None
     return answers
@@ -100,7 +103,8 @@ def _describe(jaxpr: Jaxpr, with_sizes: bool) -> Iterator[str]:
         bodies = list(jaxprs_in_params(eqn.params))
         params = eqn.params.get("length") if bodies else eqn.params
         dtypes = [getattr(x.aval, "dtype", None) for x in eqn.outvars]
-        yield f"{eqn.primitive} {wiring} {params if with_sizes else dtypes}"
+        axes = [eqn.params.get(name) for name in ("dimension_numbers", "permutation")]
+        yield f"{eqn.primitive} {wiring} {params if with_sizes else (dtypes, axes)}"
         for body in bodies:
             yield from _describe(body, with_sizes)
 
@@ -110,4 +114,6 @@ def _processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
     model = [line for line in lines if line.startswith(("model", "cpu family", "CPU part"))]
-    return f"{platform.machine()} {model or platform.processor()} {os.cpu_count()}"
+    # XLA sizes its thread pool by the cores that the process may use.
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    return f"{platform.machine()} {model or platform.processor()} {usable} of {os.cpu_count()}"

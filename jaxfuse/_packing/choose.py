@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jaxfuse._engine.program import Outcome
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.load import UNPACKING_SCOPE
+from jaxfuse._packing import names, ties
 from jaxfuse._packing.layout import Leaf, Pack, Part
 from jaxfuse._packing.origins import Join, Use, find_uses
 from jaxfuse._transform.capture import Captured
@@ -28,10 +29,34 @@ from jaxfuse._transform.inspection import report_on
 RULES = frozenset({"shared", "sum", "epilogue", "layout"})
 
 
-def choose_packs(found: Captured, leaves: Sequence[Leaf], first: int) -> tuple[list[Pack], Report]:
-    """`leaves` are the program's inputs from `first` on."""
-    program, plain = found.program, found.setting
-    inputs = range(first, first + len(leaves))
+def choose_packs(
+    found: Captured, leaves: Sequence[Leaf], identity: Mapping[str, int]
+) -> tuple[list[Pack], Report]:
+    """`leaves` are the arrays of the first argument, and `identity` tells which are one array."""
+    tied: set[str] = set()
+    # Without the arrays that it would copy, the rest of a group may still join.
+    while len(set(identity.values())) < len(identity):
+        copied = ties.copied(_choose(found, leaves, tied, may_measure=False)[0], identity)
+        if copied <= tied:
+            break
+        tied |= copied
+    chosen, report = _choose(found, leaves, tied, may_measure=True)
+    # A measurement may have brought up other packs.
+    copied = ties.copied(chosen, identity)
+    reason = "It would be packed with an array that stands in two leaves, and is stored only once."
+    packs = []
+    for pack in chosen:
+        is_given_up = ties.copies(pack, copied)
+        packs += [Pack.of(part.leaf, reason) for part in pack.parts] if is_given_up else [pack]
+    return list(map(names.named, packs)), report
+
+
+def _choose(
+    found: Captured, leaves: Sequence[Leaf], tied: set[str], may_measure: bool
+) -> tuple[list[Pack], Report]:
+    """The leaves at the paths `tied` are left as they are."""
+    program, plain, first = found.program, found.setting, found.first_argument
+    inputs = [first + index for index, leaf in enumerate(leaves) if leaf.path not in tied]
     # A weak type would not survive being saved, and a ref is no weight.
     weights = [i for i in inputs if _is_weight(program.source.invars[i].aval)]
     facts = list(plain.facts)
@@ -42,10 +67,11 @@ def choose_packs(found: Captured, leaves: Sequence[Leaf], first: int) -> tuple[l
     options = dataclasses.replace(found.options, rules=rules)
 
     def packs_of(jaxpr: Jaxpr) -> list[Pack]:
-        return _packs(find_uses(jaxpr, {jaxpr.invars[i]: i - first for i in weights}), leaves)
+        uses = find_uses(jaxpr, {jaxpr.invars[i]: i - first for i in weights})
+        return _packs(uses, leaves, tied)
 
     answers, notes = {}, []
-    if options.policy == "measure":
+    if options.policy == "measure" and may_measure:
         realise = functools.partial(_as_applied, found, leaves, first)
         answers, note = tuning.answers_for(
             program, options, setting, True, lambda j: realise(packs_of(j))
@@ -66,7 +92,7 @@ def _is_weight(value: Any) -> bool:
     )
 
 
-def _packs(uses: dict[int, set[Use]], leaves: Sequence[Leaf]) -> list[Pack]:
+def _packs(uses: dict[int, set[Use]], leaves: Sequence[Leaf], tied: set[str]) -> list[Pack]:
     packs: list[Pack] = []
     placed: set[int] = set()
     for index, leaf in enumerate(leaves):
@@ -74,7 +100,7 @@ def _packs(uses: dict[int, set[Use]], leaves: Sequence[Leaf]) -> list[Pack]:
             continue
         own = uses.get(index, set())
         join = next((use.source for use in own if isinstance(use.source, Join)), None)
-        alone = Pack(leaf.path, (Part(leaf, tuple(range(len(leaf.shape)))),), _why_left(own))
+        alone = Pack.of(leaf, ties.REASON if leaf.path in tied else _why_left(own))
         orders = {use.order for use in own}
         order = orders.pop() if len(orders) == 1 else None
         if join and (pack := _joined(join, order, uses, leaves)):
@@ -103,9 +129,8 @@ def _joined(
             order.index(axis),
         )
     parts = tuple(Part(leaves[leaf], own) for leaf, own in members)
-    name = f"{parts[0].leaf.path}+{len(parts) - 1}"
-    pack = Pack(name, parts, "One operation reads them all.", axis, join.stacked, join.shards)
-    return pack if pack.can_join() and all(name != leaf.path for leaf in leaves) else None
+    pack = Pack("", parts, "One operation reads them all.", axis, join.stacked, join.shards)
+    return pack if pack.can_join() else None
 
 
 def _why_left(uses: set[Use]) -> str:

@@ -44,6 +44,11 @@ class Pack:
     # Each of this many devices holds its share of every part, side by side.
     shards: int = 1
 
+    @staticmethod
+    def of(leaf: Leaf, reason: str) -> "Pack":
+        """One leaf, as it is."""
+        return Pack(leaf.path, (Part(leaf, tuple(range(len(leaf.shape)))),), reason)
+
     @property
     def is_unchanged(self) -> bool:
         return len(self.parts) == 1 and not self.parts[0].is_transposed
@@ -100,7 +105,7 @@ class Pack:
     def anonymous(self) -> "Pack":
         """Without names, so that repeated layers are equal."""
         parts = tuple(Part(replace(part.leaf, path=""), part.order) for part in self.parts)
-        return replace(self, name="", parts=parts)
+        return replace(self, name="", parts=parts, reason="")
 
     @property
     def _inner_axis(self) -> int:

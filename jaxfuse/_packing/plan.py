@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import os
+import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.core
 from jaxfuse._base import display
 from jaxfuse._base.report import PackedWeight, Report
-from jaxfuse._packing import move, plan_file
+from jaxfuse._packing import move, names, plan_file, ties
 from jaxfuse._packing.choose import choose_packs
 from jaxfuse._packing.layout import Pack
 from jaxfuse._packing.tree import Tree, check_leaves, describe
@@ -27,9 +28,16 @@ class Plan:
     """
 
     def __init__(
-        self, fn: Callable[..., Any], tree: Tree, packs: Sequence[Pack], report: Report
+        self,
+        fn: Callable[..., Any],
+        tree: Tree,
+        packs: Sequence[Pack],
+        report: Report,
+        version: int = plan_file.FORMAT,
     ) -> None:
         self._fn, self._tree, self._packs = fn, tree, tuple(packs)
+        # A plan keeps its format, since weights are stored under that format's names.
+        self._version = version
         self._report = dataclasses.replace(report, weights=tuple(map(_in_words, packs)))
         self.apply = self.wrap(fn)
 
@@ -38,14 +46,18 @@ class Plan:
 
         Arrays that do not move are shared with `params`. With `release=True`, each JAX array that
         has moved is deleted at once, so that memory grows by one group at most. The tree is
-        checked before anything is deleted.
+        checked before anything is deleted. An array that stands in two leaves is not copied twice.
         """
         leaves = self._tree.arrays_of(params)
+        identity = ties.identities(leaves)
         holders = Counter(map(id, leaves.values()))
-        packed = {}
-        for pack in self._packs:
+        packed: dict[str, Any] = {}
+        made: dict[Hashable, Any] = {}
+        for pack in self._packs_for(identity):
             own = [leaves[part.leaf.path] for part in pack.parts]
-            packed[pack.name] = move.join(pack, own)
+            if (contents := ties.contents(pack, identity)) not in made:
+                made[contents] = move.join(pack, own)
+            packed[pack.name] = made[contents]
             if pack.is_unchanged or isinstance(packed[pack.name], jax.core.Tracer):
                 continue
             jax.block_until_ready(packed[pack.name])
@@ -57,19 +69,53 @@ class Plan:
         return packed
 
     def unpack(self, packed: Mapping[str, Any]) -> Any:
-        """Return the tree that `pack` was given, bit for bit. It also unpacks gradients."""
+        """Return the tree that `pack` was given, bit for bit. It also unpacks gradients.
+
+        A tree that was never packed, or was packed in another way, is refused.
+        """
+        packs = self._packs_in(packed)
+        expected = [dataclasses.replace(p.parts[0].leaf, path=p.name, shape=p.shape) for p in packs]
+        check_leaves("The packed tree", packed, expected, names.ADVICE)
+        identity = ties.identities(packed)
+        leaves: dict[str, Any] = {}
+        made: dict[Hashable, list[Any]] = {}
+        for pack in packs:
+            # Leaves that were one array come back as one.
+            if (contents := (pack.anonymous(), identity[pack.name])) not in made:
+                made[contents] = move.cut(pack, packed[pack.name])
+            leaves.update(zip((part.leaf.path for part in pack.parts), made[contents]))
+        return self._tree.build(leaves)
+
+    def _packs_for(self, identity: Mapping[str, int]) -> list[Pack]:
+        """A group stays apart if it would copy an array that the plan did not know to be tied."""
+        copied = ties.copied(self._packs, identity) if self._version > 1 else set()
+        if copied:
+            first = next(path for path in identity if path in copied)
+            same = [repr(path) for path in identity if identity[path] == identity[first]]
+            warnings.warn(
+                f"params has one array at {', '.join(same[:3])}, which the plan did not know. To "
+                "store such arrays once, jaxfuse leaves their groups unpacked. Give prepack the "
+                "arrays themselves to plan for that, or copy them to have them packed.",
+                stacklevel=3,
+            )
+        forms = (names.apart(p) if ties.copies(p, copied) else [p] for p in self._packs)
+        return [pack for form in forms for pack in form]
+
+    def _packs_in(self, packed: Mapping[str, Any]) -> list[Pack]:
+        """The form that `pack` gave each group."""
         if not isinstance(packed, Mapping):
+            lacking = f" It has no leaf {self._packs[0].name!r}." if self._packs else ""
             raise TypeError(
                 f"packed must be the dict that plan.pack returns, not a {type(packed).__name__}."
+                f"{lacking} Pass plan.pack(params)."
             )
-        expected = [
-            dataclasses.replace(p.parts[0].leaf, path=p.name, shape=p.shape) for p in self._packs
-        ]
-        check_leaves("The packed tree", packed, expected)
-        cuts = ((pack.parts, move.cut(pack, packed[pack.name])) for pack in self._packs)
-        return self._tree.build(
-            {part.leaf.path: x for parts, own in cuts for part, x in zip(parts, own)}
-        )
+        packs = []
+        for pack in self._packs:
+            form = [pack] if pack.name in packed else names.apart(pack)
+            if form[0].name not in packed:
+                raise ValueError(names.why_missing(pack, packed))
+            packs += form
+        return packs
 
     def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Make another function of the same weights take them packed, as `apply` does."""
@@ -84,7 +130,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a small JSON file that describes the packing. It holds no weights."""
-        plan_file.write(path, self._fn, self._tree, self._packs, self._report)
+        plan_file.write(path, self._fn, self._tree, self._packs, self._report, self._version)
 
     @property
     def _jaxfuse_report(self) -> Report:
@@ -100,8 +146,9 @@ class Plan:
 def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -> Plan:
     """Plan how to join and lay out `params` once, for calls like `fn(params, *args, **kwargs)`.
 
-    Only shapes are read, so `jax.ShapeDtypeStruct`s may stand in for arrays. The example's sizes
-    choose the layout. A decorated function's options are used.
+    No values are read, so `jax.ShapeDtypeStruct`s may stand in for arrays, though they cannot show
+    that two leaves are one array. The example's sizes choose the layout. A decorated function's
+    options are used.
 
     >>> import jax.numpy as jnp
     >>> def gated(params, x):
@@ -110,13 +157,15 @@ def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -
     >>> plan = prepack(gated, params, x)
     >>> packed = plan.pack(params)
     >>> {name: array.shape for name, array in packed.items()}
-    {'gate+1': (8, 6)}
+    {'gate+1@4746799455': (8, 6)}
     >>> jax.jit(plan.apply)(packed, x).shape
     (4, 3)
     """
     tree = describe(params)
     found = capture.capture(fn, (params, *args), kwargs)
-    return Plan(fn, tree, *choose_packs(found, tree.leaves, found.first_argument))
+    arrays = dict(zip(tree.paths, jax.tree.leaves(params)))
+    identity = ties.identities({leaf.path: arrays[leaf.path] for leaf in tree.leaves})
+    return Plan(fn, tree, *choose_packs(found, tree.leaves, identity))
 
 
 def load_plan(path: str | os.PathLike[str], fn: Callable[..., Any], params: Any = None) -> Plan:

@@ -10,6 +10,8 @@ import numpy as np
 from jaxfuse._packing.layout import Leaf
 from jaxfuse._transform.statics import Static, is_array
 
+_ADVICE = "Pass the tree that the plan was made for, or make a new plan with jaxfuse.prepack."
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -46,8 +48,9 @@ def describe(params: Any) -> Tree:
     )
 
 
-def check_leaves(what: str, given: Mapping[str, Any], expected: Sequence[Leaf]) -> None:
-    advice = "Pass the tree that the plan was made for, or make a new plan with jaxfuse.prepack."
+def check_leaves(
+    what: str, given: Mapping[str, Any], expected: Sequence[Leaf], advice: str = _ADVICE
+) -> None:
     for leaf in expected:
         if leaf.path not in given:
             raise ValueError(f"{what} has no leaf {leaf.path!r}. {advice}")

@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jax.interpreters import partial_eval as pe
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options
+from jaxfuse._engine.bucketed import Axes
 from jaxfuse._engine.optimise import optimise
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting, is_contraction
@@ -64,7 +65,7 @@ def call(
     thunk: Callable[[], Any],
     options: Options,
     paths: dict[int, str] | None = None,
-    bucketed: Sequence[Any] = (),
+    bucketed: Axes = (),
 ) -> Any:
     """Trace `thunk`, and run it through the primitive. `paths` names values by their `id`."""
     source, operands, tree = compat.trace(thunk)

@@ -43,7 +43,7 @@ def _batch(axis: Any, args: Any, axes: Any, *, program: Program, options: Option
         result_axes.extend(out)
         return list(results)
 
-    return call(batched, options, bucketed=program.bucketed), result_axes
+    return call(batched, options, bucketed=program.bucketed.mapped(axis.size)), result_axes
 
 
 def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
