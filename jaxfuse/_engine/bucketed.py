@@ -41,7 +41,7 @@ def of_call(source: Jaxpr, paths: Sequence[str | None], axes: Axes) -> Bucketed:
     used = {x for eqn in source.eqns for x in eqn.invars if isinstance(x, Var)}
     shapes = []
     for var, path in zip(source.invars, paths):
-        shape = list(getattr(var.aval, "shape", ()))
+        shape: list[Dim | None] = list(getattr(var.aval, "shape", ()))
         for axis, size in axes:
             name, index = axis.argument, axis.axis
             is_own = path is not None and f"{path}.".startswith((f"{name}.", f"{name}["))

@@ -34,7 +34,7 @@ def choose_packs(
 ) -> tuple[list[Pack], Report]:
     """`leaves` are the arrays of the first argument, and `identity` tells which are one array."""
     tied: set[str] = set()
-    # Without the arrays that it would copy, the rest of a group may still join.
+    # Leaving an array changes what is best for the others, so choose again.
     while len(set(identity.values())) < len(identity):
         copied = ties.copied(_choose(found, leaves, tied, may_measure=False)[0], identity)
         if copied <= tied:
