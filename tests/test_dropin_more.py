@@ -270,4 +270,4 @@ def test_an_export_for_several_platforms_decides_for_each():
         alone = fused.trace(x, w).lower(lowering_platforms=(platform,)).as_text()
         assert ("optimization_barrier" in alone) == (platform == "cpu")
     text = exported.mlir_module()
-    assert text.count("optimization_barrier") == 1 < text.count("stablehlo.dot_general")
+    assert text.count("stablehlo.optimization_barrier") == 1 < text.count("stablehlo.dot_general")

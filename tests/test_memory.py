@@ -31,7 +31,7 @@ def test_measure_never_tries_a_program_that_is_over_the_budget():
     with rigged.every_merge_wins():
         fused = jaxfuse.combine_parallel(fn, policy="measure")
         assert temp_bytes(fused, *args) < MIB
-        assert "over the budget" in jaxfuse.explain(fused, *args).groups[0].reason
+        assert jaxfuse.explain(fused, *args).dots_after == 3
 
 
 def test_merges_that_may_run_at_once_share_the_budget():

@@ -12,7 +12,8 @@ from jax import lax
 @pytest.mark.parametrize(
     ("formula", "dots"),
     [
-        ("c - p - q - r", 1),
+        ("c - p - q - r", 2),
+        ("c + p - q - r", 1),
         ("p + (q + (r + c))", 1),
         ("p + (c + q) + r", 1),
         ("(c - d) + (p - q) + r", 1),
@@ -39,9 +40,9 @@ def test_a_bracket_of_other_terms_stays_exact():
 
 def test_a_float16_total_may_pass_what_float16_holds_on_its_way():
     def fn(c, x, y):
-        return c - x @ x - y @ y
+        return c + x @ x + y @ y
 
-    args = [jnp.full((1, 1), value, jnp.float16) for value in (60_000, 200, 201)]
+    args = [jnp.full((1, 1), value, jnp.float16) for value in (-60_000, 200, 201)]
     assert dots_in(check(fn, *args, rules="sum")) == 1
 
 

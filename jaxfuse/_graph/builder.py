@@ -8,21 +8,13 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, Shape, Spec, aval
+from jaxfuse._base.sequences import inserted, with_item
 from jaxfuse._graph import sharding
 from jaxfuse._graph.graph import Graph, Refusal, explicit_spec, identity, new_eqn, partition_spec
 
 
 def shape(atom: Atom) -> Shape:
-    return aval(atom).shape
-
-
-def with_item(items: Sequence[Any], index: int, *new: Any) -> tuple[Any, ...]:
-    """`items`, with any number of `new` ones in place of the one at `index`."""
-    return (*items[:index], *new, *items[index + 1 :])
-
-
-def inserted(items: Sequence[Any], index: int, new: Any) -> tuple[Any, ...]:
-    return (*items[:index], new, *items[index:])
+    return getattr(atom.aval, "shape", ())
 
 
 def named_sharding(like: Atom, spec: Spec) -> Any:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Dim, Shape, aval, name_of
-from jaxfuse._graph.builder import Builder, inserted, named_sharding, shape, with_item
+from jaxfuse._base.sequences import inserted, with_item
+from jaxfuse._graph.builder import Builder, named_sharding, shape
 from jaxfuse._graph.graph import Graph, Refusal, explicit_spec
 
 

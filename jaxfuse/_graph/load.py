@@ -11,6 +11,7 @@ from jax.extend.core.primitives import stop_gradient_p
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, name_of
 from jaxfuse._base.options import Options
+from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
 from jaxfuse._graph.graph import Fact, Graph, Refusal
@@ -104,9 +105,6 @@ class Loader:
         return {
             eqn for eqn, own in operands.items() if all(uses[x] == 1 for x in own) and not own & cut
         }
-
-
-UNPACKING_SCOPE = "jaxfuse_unpack"
 
 
 def is_unpacking(eqn: JaxprEqn) -> bool:

@@ -8,8 +8,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, aval
+from jaxfuse._base.sequences import with_item
 from jaxfuse._graph.bodies import Body
-from jaxfuse._graph.builder import with_item
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.primitives import REPEATABLE
 

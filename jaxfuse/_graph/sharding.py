@@ -42,7 +42,7 @@ def propagate_forward(graph: Graph, eqn: JaxprEqn) -> None:
     asked = _asked_for(graph, eqn)
     whole = all(spec is not None and not any(spec) for spec in specs)
     opaque = any(True for _ in jaxprs_in_params(eqn.params))
-    known = None not in specs and _labels(graph, eqn) is not None
+    known = None not in specs and axis_labels(graph, eqn) is not None
     for index, var in enumerate(eqn.outvars):
         if asked is not None:
             graph.specs[var] = asked[index]
@@ -98,7 +98,7 @@ def _like_an_operand(graph: Graph, eqn: JaxprEqn, result: Var) -> Spec | None:
 
 
 def _pass_along(graph: Graph, eqn: JaxprEqn, targets: Sequence[Atom]) -> None:
-    labels = _labels(graph, eqn)
+    labels = axis_labels(graph, eqn)
     if labels is None:
         return
     values = list(zip([*eqn.invars, *eqn.outvars], labels))
@@ -124,7 +124,7 @@ def _refine(graph: Graph, atom: Atom, proposed: Spec) -> None:
     graph.specs[atom] = tuple(refined)
 
 
-def _labels(graph: Graph, eqn: JaxprEqn) -> Labels | None:
+def axis_labels(graph: Graph, eqn: JaxprEqn) -> Labels | None:
     name, params = name_of(eqn), eqn.params
     shapes = [getattr(compat.aval(x), "shape", ()) for x in (*eqn.invars, *eqn.outvars)]
     if not eqn.invars or not eqn.outvars:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from jaxfuse._graph.builder import inserted, with_item
+from jaxfuse._base.sequences import inserted, with_item
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class Pack:
     stacked: bool = False
     # Each of this many devices holds its share of every part, side by side.
     shards: int = 1
+
+    @staticmethod
+    def of(leaf: Leaf, reason: str) -> "Pack":
+        """One leaf, as it is."""
+        return Pack(leaf.path, (Part(leaf, tuple(range(len(leaf.shape)))),), reason)
 
     @property
     def is_unchanged(self) -> bool:
@@ -100,7 +105,7 @@ class Pack:
     def anonymous(self) -> "Pack":
         """Without names, so that repeated layers are equal."""
         parts = tuple(Part(replace(part.leaf, path=""), part.order) for part in self.parts)
-        return replace(self, name="", parts=parts)
+        return replace(self, name="", parts=parts, reason="")
 
     @property
     def _inner_axis(self) -> int:

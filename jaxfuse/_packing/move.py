@@ -9,7 +9,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxfuse._graph.load import UNPACKING_SCOPE
+from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._packing.layout import Pack
 
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Shape, name_of
+from jaxfuse._base.sequences import inserted, with_item
 from jaxfuse._graph.bodies import bodies_of
-from jaxfuse._graph.builder import inserted, shape, with_item
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.primitives import CONTRACTIONS, ELEMENTWISE, IDENTITIES, JOINS
 
 

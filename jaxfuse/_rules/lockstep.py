@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import Atom, Shape, aval, name_of
-from jaxfuse._graph.builder import Builder, inserted, shape, with_item
+from jaxfuse._base.sequences import inserted, with_item
+from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Refusal, explicit_spec, identity
 from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
 

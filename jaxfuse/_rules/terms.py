@@ -6,7 +6,7 @@ and around dots alone. Any other bracket is one term, and a sum of its own.
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,10 +116,17 @@ def read_sum(graph: Graph, root: JaxprEqn) -> Sum:
     return Sum(terms[::-1], additions)
 
 
-def runs(terms: Sequence[Term], key: Any) -> list[list[Term]]:
-    """Dots with equal `key` that follow each other. A term between two may be there to cancel."""
-    groups = itertools.groupby(terms, lambda term: term.op and key(term))
-    return [list(run) for found, run in groups if found is not None]
+def runs(terms: Sequence[Term], key: Callable[[Term], Hashable]) -> list[list[Term]]:
+    """Dots with equal `key` that follow each other. A term between two may be there to cancel.
+
+    So may one that a dot is subtracted from, or that is subtracted from it: those two stay a pair.
+    """
+    keys = [key(term) for term in terms]
+    for index, (before, term) in enumerate(itertools.pairwise(terms), 1):
+        if term.op and before.op is None and before.negative != term.negative:
+            keys[index] = index
+    groups = itertools.groupby(zip(keys, terms), lambda pair: pair[0])
+    return [[term for _, term in run] for found, run in groups if found is not None]
 
 
 def write_sum(build: Builder, terms: Iterable[Term], dtype: Any) -> Atom:

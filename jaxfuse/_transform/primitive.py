@@ -21,6 +21,7 @@ from jax.interpreters import partial_eval as pe
 from jaxfuse._base import compat, failure
 from jaxfuse._base.compat import Jaxpr, name_of
 from jaxfuse._base.options import Options
+from jaxfuse._engine.bucketed import Axes
 from jaxfuse._engine.optimise import obstacle, optimise
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting, checkpoints_a_loop, is_contraction
@@ -91,7 +92,7 @@ def call(
     thunk: Callable[[], Any],
     options: Options,
     paths: dict[int, str] | None = None,
-    bucketed: Sequence[Any] = (),
+    bucketed: Axes = (),
 ) -> Any:
     """Trace `thunk`, and run it through the primitive. `paths` names values by their `id`."""
     run = thunk
@@ -104,7 +105,7 @@ def _staged(
     thunk: Callable[[], Any],
     options: Options,
     paths: dict[int, str] | None,
-    bucketed: Sequence[Any],
+    bucketed: Axes,
 ) -> Callable[[], Any]:
     """All that may fail is done here, so that what is returned can run exactly once."""
     source, operands, tree = compat.trace(thunk)
@@ -182,7 +183,7 @@ def _lower(context: Any, *args: Any, **params: Any) -> Any:
         if not _suspended.get():
             known = setting.from_lowering(program, options, context, args)
             jaxpr = _optimised(program, options, known)
-        with compat.undone_on_failure():
+        with compat.undone_on_failure(context):
             if program.has_state:
                 return _lower_by_tracing(context, jaxpr, args)
             return compat.lower_in_place(context, jaxpr, args)

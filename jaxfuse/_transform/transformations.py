@@ -39,7 +39,9 @@ def _traced_like_jit(rules: dict[Any, Callable[..., Any]], *args: Any, **params:
         outline[:] = tree, [None if isinstance(x, jax.core.Tracer) else x for x in leaves]
         return [x for x in leaves if isinstance(x, jax.core.Tracer)]
 
-    arrays = call(transformed, params["options"], bucketed=program.bucketed)
+    is_mapped = rules is batching.fancy_primitive_batchers
+    bucketed = program.bucketed.mapped(args[0].size) if is_mapped else program.bucketed
+    arrays = call(transformed, params["options"], bucketed=bucketed)
     tree, others = outline
     return tree.unflatten(_filled(others, arrays))
 

@@ -63,7 +63,7 @@ def parse_sharding(text: str) -> tuple[dict[str, int], Spec] | None:
 
 
 @contextlib.contextmanager
-def undone_on_failure() -> Iterator[None]:
+def undone_on_failure(context: Any) -> Iterator[None]:
     """Half a program must not stay in the module, where its effects would still run."""
     ir: Any = mlir.ir
     operations = ir.InsertionPoint.current.block.operations
@@ -73,6 +73,7 @@ def undone_on_failure() -> Iterator[None]:
     except Exception:
         for operation in list(operations)[before:][::-1]:
             operation.erase()
+        context.tokens_out = None
         raise
 
 
