@@ -115,7 +115,8 @@ for fn, weights in [
 ]:
     with warnings.catch_warnings(record=True, action="always") as caught:
         for rows in x, x, x[:2]:
-            jax.tree.map(np.testing.assert_allclose, fn(weights, rows), jax.jit(heads)(params, rows))
+            want = jax.jit(heads)(params, rows)
+            jax.tree.map(np.testing.assert_allclose, fn(weights, rows), want)
     assert [name in str(w.message) for w in caught] == [True], caught
 """
 

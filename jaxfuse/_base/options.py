@@ -8,9 +8,9 @@ from typing import Any
 
 from jaxfuse._base.buckets import BucketedAxis, parse_buckets
 from jaxfuse._base.report import Group
+from jaxfuse._base.rules import NAMES as RULES
 
 POLICIES = ("auto", "always", "measure")
-RULES = ("shared", "sum", "stack", "epilogue", "hoist", "layout")
 PLATFORMS = ("cpu", "gpu", "tpu")
 Policy = str | Callable[[Group], object]
 

@@ -10,7 +10,7 @@ class Machine:
     seconds: Mapping[str, float]
     # The speed-up that an estimate must reach, to cover its own error.
     margin: float
-    measured: bool
+    is_cpu: bool
 
     def time(self, work: Mapping[str, float]) -> float:
         return sum(self.seconds.get(kind, 0) * amount for kind, amount in work.items())
@@ -49,7 +49,7 @@ CPU = Machine(
         "elementwise": 2.1e-11,
     },
     margin=1.2,
-    measured=True,
+    is_cpu=True,
 )
 
 # Round figures for a data-centre accelerator: a launch takes 4 microseconds, and memory moves
@@ -60,7 +60,7 @@ ACCELERATOR = Machine(
     | dict.fromkeys(("read", "result", "elementwise"), _PER_ELEMENT)
     | dict.fromkeys(("copy", "transpose", "wide_transpose"), 4 * _PER_ELEMENT),
     margin=2.0,
-    measured=False,
+    is_cpu=False,
 )
 
 

@@ -73,7 +73,7 @@ def total(amount: Bytes, size: Callable[[Dim], Any]) -> Any:
 def _entries(graph: Graph, value: Atom) -> tuple[Symbols, float]:
     """The entries on one device: the symbolic sizes, and the product of the others."""
     shape = getattr(aval(value), "shape", ())
-    entries: float = math.prod(dim for dim in shape if isinstance(dim, int | np.integer))
+    entries: float = math.prod(int(dim) for dim in shape if isinstance(dim, int | np.integer))
     if any(graph.spec(value) or ()):
         entries /= math.prod(graph.shards(value, axis) for axis in range(len(shape)))
     symbolic = (dim for dim in shape if not isinstance(dim, int | np.integer))

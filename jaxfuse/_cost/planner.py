@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 from jaxfuse._base import display, failure
 from jaxfuse._base.options import Options
 from jaxfuse._base.report import Group
+from jaxfuse._base.rules import MERGES
 from jaxfuse._cost import describe
 from jaxfuse._cost.lifetimes import Lifetimes
 from jaxfuse._cost.machines import machine_for
@@ -115,7 +116,7 @@ class Planner:
         if not self._first_time(rule + question, choices[0]):
             return None
         try:
-            offers = [self.offer(graph, members, propose(members)) for members in choices]
+            offers = [self.offer(graph, rule, members, propose(members)) for members in choices]
         except Refusal as refusal:
             self._record(home or graph, rule, choices[0], str(refusal))
             return None
@@ -134,18 +135,20 @@ class Planner:
             self.groups.append(self._group(graph, rule, offer, merged, reason))
         return offer if merged else None
 
-    def offer(self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal) -> Offer:
+    def offer(
+        self, graph: Graph, rule: str, members: Sequence[JaxprEqn], proposal: Proposal
+    ) -> Offer:
         """With the least favourable estimate, where sizes are symbolic."""
-        if self.options.policy == "always" and len(members) > 1 and not self.explaining:
+        if self.options.policy == "always" and rule in MERGES and not self.explaining:
             return Offer(members, proposal, UNPRICED)
         dims = [proposal.steps, *(dim for eqn in members for x in eqn.invars for dim in shape(x))]
         meters = self._meters[:1] if all(type(dim) is int for dim in dims) else self._meters
         first, *others = (estimate(meter.within(graph), members, proposal) for meter in meters)
         return Offer(members, proposal, min([first, *others], key=lambda each: each.speedup))
 
-    def reserve_memory(self, graph: Graph, offer: Offer) -> str | None:
+    def reserve_memory(self, graph: Graph, rule: str, offer: Offer) -> str | None:
         """Take what an offer needs from the budget, or say why that cannot be done."""
-        if self.options.forced:
+        if self.options.forced and rule in MERGES:
             return None
         spans = self._lifetimes.spans(graph, offer.members, offer.proposal)
         if excess := self.budget.excess(spans):
@@ -165,7 +168,7 @@ class Planner:
             f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         )
         if expected.speedup < margin:
-            unmeasured = "" if self.machine.measured else " on a platform that we have not measured"
+            unmeasured = "" if self.machine.is_cpu else " on a platform that we have not measured"
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."
         return True, f"{verdict}."
@@ -177,10 +180,9 @@ class Planner:
         name = f"{label}, number {self._counts[label]}"
         kind = f"{label}, {[[shape(x) for x in eqn.invars] for eqn in offer.members]}"
         answer = self.answers.get(name, self.answers.get(kind, self.otherwise))
-        # A layout is no merge: there is nothing to force, only a faster and a slower way.
-        if policy == "always" and rule != "layout":
+        if policy == "always" and rule in MERGES:
             merged, reason = True, 'The policy is "always".'
-        elif callable(policy) and (rule != "layout" or self.expects_gain(offer)[0]):
+        elif callable(policy) and (rule in MERGES or self.expects_gain(offer)[0]):
             group = self._group(graph, rule, offer, False, "It is legal to merge.")
             with failure.users_code():
                 merged = bool(policy(group))
@@ -192,7 +194,7 @@ class Planner:
             )
         else:
             merged, reason = self.expects_gain(offer)
-        if merged and (shortage := self.reserve_memory(graph, offer)):
+        if merged and (shortage := self.reserve_memory(graph, rule, offer)):
             merged, reason = False, f"{reason[:-1]}, but {shortage}."
         expected = offer.estimate
         self.decisions.append(

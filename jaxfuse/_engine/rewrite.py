@@ -1,5 +1,6 @@
 """Run the rules over a jaxpr and over the bodies in it."""
 
+import importlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,23 +9,17 @@ import jax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Spec, name_of
+from jaxfuse._base.rules import TABLE
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine.packed_operands import unpack_inside
 from jaxfuse._graph import sharding
-from jaxfuse._graph.bodies import LOOPS, WITH_BODIES, Body, bodies_of, body_params
+from jaxfuse._graph.bodies import CALLS, LOOPS, WITH_BODIES, Body, bodies_of, body_params
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.loop import Loop, steps_of
 from jaxfuse._graph.primitives import CONTRACTIONS
-from jaxfuse._rules import hoist_constants, hoist_steps, hoist_sums, layout, shared, stack, sum
 
-# In order of precedence. "epilogue" runs within the first and the third; "hoist" works on loops.
-GRAPH_RULES = {
-    "shared": shared.apply,
-    "sum": sum.apply,
-    "stack": stack.apply,
-    "layout": layout.apply,
-}
+RULES = [(rule, importlib.import_module(f"jaxfuse._rules.{rule.module}")) for rule in TABLE]
 
 
 @dataclass(frozen=True)
@@ -67,10 +62,14 @@ class _Rewriter:
             if any(compat.contains(body.jaxpr, is_contraction) for body in bodies_of(eqn)):
                 unpack_inside(graph, eqn, self.loader)
                 self._enter(graph, eqn)
-        for name, apply in GRAPH_RULES.items():
-            if self.planner.uses(name):
-                sharding.propagate(graph)
-                apply(graph, self.planner)
+        self._run("graph", graph)
+
+    def _run(self, scope: str, subject: Graph | Loop) -> None:
+        for rule, module in RULES:
+            if rule.scope == scope and self.planner.uses(rule.name):
+                if isinstance(subject, Graph):
+                    sharding.propagate(subject)
+                module.apply(subject, self.planner)
 
     def _enter(self, graph: Graph, eqn: JaxprEqn) -> None:
         bodies = bodies_of(eqn)
@@ -83,17 +82,12 @@ class _Rewriter:
 
     def _enter_loop(self, graph: Graph, eqn: JaxprEqn, bodies: Sequence[Body]) -> None:
         condition = [self._rewritten(graph, eqn, body) for body in bodies[:-1]]
-        body = self._load(bodies[-1].jaxpr, *self._inside(graph, eqn, bodies[-1], hoisting=True))
-        loop = Loop(graph, eqn, bodies[-1], body)
-        if loop.is_scan and self.recomputes:
-            reason = "Doing all steps at once would store what `checkpoint` is meant to save."
-            if dots := body.of_kind(["dot_general"]):
-                self.planner.near_miss(body, "hoist", dots, reason)
-        elif loop.is_scan:
-            hoist_sums.apply(loop, self.planner)
-            hoist_steps.apply(loop, self.planner)
+        inside = self._inside(graph, eqn, bodies[-1], hoisting=True)
+        body = self._load(bodies[-1].jaxpr, *inside, is_nested=True)
+        loop = Loop(graph, eqn, bodies[-1], body, self.recomputes)
+        self._run("before", loop)
         self.improve(body)
-        hoist_constants.apply(loop, self.planner)
+        self._run("after", loop)
         if body.changed or any(new is not old.jaxpr for new, old in zip(condition, bodies)):
             loop.close(*condition)
 
@@ -105,19 +99,23 @@ class _Rewriter:
     def _rewritten(self, graph: Graph, eqn: JaxprEqn, body: Body) -> Jaxpr:
         """A body that is called again is rewritten once, and reported each time."""
         facts, mesh = self._inside(graph, eqn, body, hoisting=False)
-        key = (body.jaxpr, mesh is None, *((fact.reuse, fact.spec) for fact in facts))
+        is_nested = graph.is_nested or name_of(eqn) not in CALLS
+        key = (body.jaxpr, mesh is None, is_nested, *((fact.reuse, fact.spec) for fact in facts))
         groups = self.planner.groups
         if key in self.done:
             jaxpr, start, end = self.done[key]
             groups += groups[start:end]
             return jaxpr
-        start, inner = len(groups), self._load(body.jaxpr, facts, mesh)
+        start, inner = len(groups), self._load(body.jaxpr, facts, mesh, is_nested)
         self.improve(inner)
         self.done[key] = inner.to_jaxpr() if inner.changed else body.jaxpr, start, len(groups)
         return self.done[key][0]
 
-    def _load(self, jaxpr: Jaxpr, facts: Sequence[Fact], mesh: Mapping[str, int] | None) -> Graph:
+    def _load(
+        self, jaxpr: Jaxpr, facts: Sequence[Fact], mesh: Mapping[str, int] | None, is_nested: bool
+    ) -> Graph:
         graph = self.loader.load(jaxpr, facts, mesh)
+        graph.is_nested = is_nested
         sharding.propagate(graph)
         return graph
 

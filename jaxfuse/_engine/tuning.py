@@ -123,7 +123,7 @@ class _Search:
 
     def _doubtful(self, plan: _Candidate, flipped: set[str]) -> Decision | None:
         """The decision whose opposite stands to gain most, counting its repeats."""
-        limit = CERTAIN if machine_for(jax.default_backend()).measured else math.inf
+        limit = CERTAIN if machine_for(jax.default_backend()).is_cpu else math.inf
         repeats = Counter(d.kind for d in plan.decisions)
 
         def promise(d: Decision) -> float:

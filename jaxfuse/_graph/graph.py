@@ -60,6 +60,8 @@ class Graph:
         self.reuses: dict[Var, float] = {}
         self.specs: dict[Var, Spec | None] = {}
         self.changed = False
+        # Whether it is in a loop or a branch, where XLA compiles some things differently.
+        self.is_nested = False
         # Equations that may yet be merged. Using one as a twin could close a cycle.
         self.withheld: Container[JaxprEqn] = ()
         self._live: set[JaxprEqn] = set()

@@ -31,8 +31,12 @@ class Carry:
 class Loop:
     """The body's outputs are the next carries, then one slice of each of `ys`."""
 
-    def __init__(self, outer: Graph, eqn: JaxprEqn, opened: Body, body: Graph) -> None:
+    def __init__(
+        self, outer: Graph, eqn: JaxprEqn, opened: Body, body: Graph, recomputes: bool
+    ) -> None:
         self.outer, self.eqn, self.body = outer, eqn, body
+        # Whether the program has asked, by `checkpoint`, that steps be recomputed and not stored.
+        self.recomputes = recomputes
         self.steps = steps_of(eqn)
         inputs = list(zip(body.inputs, (eqn.invars[i] for i in opened.operands), opened.passing))
         self.consts = {inner: atom for inner, atom, how in inputs if how == "whole"}

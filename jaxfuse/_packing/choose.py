@@ -13,6 +13,7 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import disabled
 from jaxfuse._base.report import Report
+from jaxfuse._base.rules import TABLE
 from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine import tuning
@@ -25,8 +26,8 @@ from jaxfuse._packing.layout import Leaf, Pack, Part
 from jaxfuse._packing.origins import Join, Use, find_uses
 from jaxfuse._transform.capture import Captured
 
-# Stacking and hoisting are left to `apply`, which knows the sizes.
-RULES = frozenset({"shared", "sum", "epilogue", "layout"})
+# The others are left to `apply`, which knows the sizes.
+RULES = frozenset(rule.name for rule in TABLE if rule.packs)
 
 
 def choose_packs(

@@ -142,12 +142,12 @@ class _Epilogues:
 
     def _extend(self, members: Sequence[JaxprEqn], propose: Propose) -> Sequence[JaxprEqn]:
         try:
-            offer = self.planner.offer(self.graph, members, propose(members))
+            offer = self.planner.offer(self.graph, "epilogue", members, propose(members))
         except Refusal:
             return ()
         if not self.planner.options.forced and not self.planner.expects_gain(offer)[0]:
             return ()
-        if self.planner.reserve_memory(self.graph, offer):
+        if self.planner.reserve_memory(self.graph, "epilogue", offer):
             return ()
         return self.planner.carry_out(self.graph, offer)
 

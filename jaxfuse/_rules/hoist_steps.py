@@ -15,6 +15,13 @@ from jaxfuse._graph.primitives import LIGHT
 
 
 def apply(loop: Loop, planner: Planner) -> None:
+    if not loop.is_scan:
+        return
+    if loop.recomputes:
+        reason = "Doing all steps at once would store what `checkpoint` is meant to save."
+        if dots := loop.body.of_kind(["dot_general"]):
+            planner.near_miss(loop.body, "hoist", dots, reason)
+        return
     invariant, counters = loop.invariants(), _counters(loop)
     foreseeable = {*invariant, *loop.xs, *(carry.inner for carry in counters)}
     all_steps = functools.cache(functools.partial(_for_all_steps, loop, counters))

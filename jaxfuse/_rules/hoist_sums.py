@@ -16,6 +16,8 @@ from jaxfuse._rules.terms import SUMS, Term, read_sum, write_sum
 
 
 def apply(loop: Loop, planner: Planner) -> None:
+    if not loop.is_scan or loop.recomputes:
+        return
     loop.body.settle()
     for carry, after in list(zip(loop.carries, loop.body.outputs)):
         _sink(loop, planner, carry, after)

@@ -57,7 +57,7 @@ def apply(graph: Graph, planner: Planner) -> None:
 
 
 def _is_candidate(graph: Graph, planner: Planner, op: Contraction) -> bool:
-    if not planner.machine.measured or not op.is_symmetric or op.operands[0].batch:
+    if not planner.machine.is_cpu or not op.is_symmetric or op.operands[0].batch:
         return False
     rows, weight = (joining.elements(planner, value) for value in op.eqn.invars)
     lopsided = weight >= LEAST_RATIO * rows

@@ -73,7 +73,8 @@ def read_sum(graph: Graph, root: JaxprEqn) -> Sum:
         return eqn if eqn and is_inner and eqn.ctx is root.ctx and shape(value) == size else None
 
     def term(value: Atom, negative: bool) -> Term:
-        return Term(value, negative, *(_dot_behind(graph, value) if shape(value) == size else ()))
+        op, steps = _dot_behind(graph, value) if shape(value) == size else (None, [])
+        return Term(value, negative, op, steps)
 
     def signed(eqn: JaxprEqn, negative: bool) -> list[tuple[Atom, bool]]:
         flips = name_of(eqn) in ("sub", "neg")
