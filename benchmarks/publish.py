@@ -14,6 +14,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
+from benchmarks.race import speedup, summary
 from benchmarks.variants import ABLATIONS, MERGER_MIB
 from benchmarks.workloads import WORKLOADS as CORE
 
@@ -31,11 +32,6 @@ TITLES = {
 } | {name: name.replace("_", " ") for name in (*ABLATIONS, *MERGER_MIB)}
 Row = dict[str, Any]
 Columns = dict[str, Callable[[Row], str]]
-
-
-def speedup(row: Row, name: str) -> float | None:
-    """A program that is left as written is the same program, whatever the clock says."""
-    return None if name not in row else 1.0 if row[name]["as_written"] else row[name]["speedup"]
 
 
 def default(workload: str, row: Row) -> float:
@@ -91,6 +87,18 @@ def means(rows: dict[str, Row]) -> str:
         f"\n- {len(among)} of them: **jaxfuse {mean(default, among)}**, {other}"
         for among, other in lines
     )
+
+
+def suites_table(results: dict[str, Any]) -> str:
+    lines = [
+        "| suite | variant | workloads | geometric mean | worst |",
+        "| :-- | :-- | --: | --: | :-- |",
+    ]
+    for suite, name, count, mean, worst, least in summary(results["workloads"], ["auto", "packed"]):
+        lines.append(
+            f"| {suite} | {TITLES[name]} | {count} | {mean:.2f} | {least:.2f}, `{worst}` |"
+        )
+    return "\n".join(lines) + "\n\n" + race_table(results)
 
 
 def bounds_table(results: dict[str, Any]) -> str:

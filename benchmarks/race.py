@@ -2,7 +2,8 @@
 
     python -m benchmarks.race [WORKLOAD ...] [--variants by_hand,always,auto] [--save FILE]
 
-A WORKLOAD is a name or a pattern, such as 'lstm_*'. Results are checked before they are timed.
+A WORKLOAD is a suite, a name, or a pattern such as 'lstm_*'. Results are checked before they are
+timed. The last lines give each suite's geometric mean and its worst case.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import os
 import platform
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +23,40 @@ import jax
 import numpy as np
 from jaxfuse._base import timing
 
-from benchmarks import more_workloads, variants, workloads
+from benchmarks import variants
+from benchmarks.suites import SUITES, WORKLOADS
 from benchmarks.variants import Variant
 
-WORKLOADS = workloads.WORKLOADS | more_workloads.WORKLOADS
+# Of a result's largest entry, by the narrowest float that goes in or comes out.
+TOLERANCE = {"bfloat16": 6e-2, "float16": 1e-2}
 
 
-def check(name: str, variant: Variant, expected: list[Any]) -> None:
-    largest = max(float(np.abs(leaf).max()) for leaf in expected)
+def check(name: str, variant: Variant, expected: list[Any], args: Any) -> None:
+    share = max(TOLERANCE.get(x.dtype.name, 1e-3) for x in jax.tree.leaves((expected, args)))
+    wide = [leaf.astype(np.float64) for leaf in expected]
+    largest = max(float(np.abs(leaf).max()) for leaf in wide)
     got = jax.tree.leaves(variant.as_jax(variant.call()))
-    for a, b in zip(got, expected, strict=True):
-        if not np.abs(np.asarray(a) - b).max() <= 1e-3 * np.abs(b).max() + 1e-6 * largest:
+    for a, b in zip(got, wide, strict=True):
+        error = np.abs(np.asarray(a, np.float64) - b).max()
+        if not error <= share * np.abs(b).max() + 1e-6 * largest:
             raise AssertionError(f"{name}: wrong result")
+
+
+def speedup(row: dict[str, Any], name: str) -> float | None:
+    """A program that is left as written is the same program, whatever the clock says."""
+    return None if name not in row else 1.0 if row[name]["as_written"] else row[name]["speedup"]
+
+
+def summary(
+    rows: dict[str, Any], names: list[str]
+) -> Iterator[tuple[str, str, int, float, str, float]]:
+    """For each suite and variant: how many workloads, their geometric mean, and the worst."""
+    for (suite, members), name in itertools.product(SUITES.items(), names):
+        found = {w: ratio for w in members if w in rows and (ratio := speedup(rows[w], name))}
+        if found:
+            worst = min(found, key=found.__getitem__)
+            mean = statistics.geometric_mean(found.values())
+            yield suite, name, len(found), mean, worst, found[worst]
 
 
 def measure(workload: str, names: list[str], runs: int, rounds: int) -> dict[str, Any]:
@@ -51,7 +75,7 @@ def measure(workload: str, names: list[str], runs: int, rounds: int) -> dict[str
     expected = [np.asarray(leaf) for leaf in jax.tree.leaves(plain.call())]
     for name, variant in built:
         if name != "read":
-            check(f"{workload}, {name}", variant, expected)
+            check(f"{workload}, {name}", variant, expected, work.args)
 
     calls = [variant.call for _, variant in built]
     # One stream of rounds, so that no two runs have the same orders.
@@ -82,7 +106,7 @@ def show(workload: str, row: dict[str, Any], names: list[str]) -> None:
         memory = "-" if found["temp_mib"] is None else f"{found['temp_mib']:.0f}M"
         return f"{'=' * found['as_written']}{speed} {found['compile_s']:4.1f}s {memory:>4}"
 
-    print(f"{workload:21}" + "".join(f"{cell(name):>21}" for name in ["jit", *names]), flush=True)
+    print(f"{workload:25}" + "".join(f"{cell(name):>21}" for name in ["jit", *names]), flush=True)
 
 
 def processor() -> str:
@@ -106,7 +130,8 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="write the results as JSON")
     options = parser.parse_args()
     names = variants.expand(options.variants.split(","))
-    for pattern in options.workloads:
+    patterns = [name for given in options.workloads for name in SUITES.get(given, [given])]
+    for pattern in patterns:
         if not fnmatch.filter(WORKLOADS, pattern):
             parser.error(f"no workload matches {pattern!r}; choose from {', '.join(WORKLOADS)}")
     for name in names:
@@ -123,9 +148,9 @@ def main() -> None:
     }
     print(f"JAX {jax.__version__} on {device}. Each cell: speed-up, time to first result,")
     print("temporary memory. '=' marks a program that is left exactly as written.")
-    print(f"{'':21}" + "".join(f"{name:>21}" for name in ["jit", *names]))
+    print(f"{'':25}" + "".join(f"{name:>21}" for name in ["jit", *names]))
     for workload in WORKLOADS:
-        if any(fnmatch.fnmatch(workload, pattern) for pattern in options.workloads):
+        if any(fnmatch.fnmatch(workload, pattern) for pattern in patterns):
             results["workloads"][workload] = row = measure(
                 workload, names, options.runs, options.rounds
             )
@@ -133,6 +158,11 @@ def main() -> None:
             gc.collect()
             if options.save:
                 options.save.write_text(json.dumps(results, indent=1) + "\n")
+    timed = [name for name in names if name not in ("relax", "read")]
+    for suite, name, count, mean, worst, least in summary(results["workloads"], timed):
+        print(
+            f"{suite:10}{name:8}{count:3} workloads, mean {mean:.2f}x, worst {least:.2f}x ({worst})"
+        )
 
 
 if __name__ == "__main__":

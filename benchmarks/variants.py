@@ -1,4 +1,5 @@
 """by_hand; the policies always, auto and measure; packed (inference only);
+lean: `jax.jit` with the compiler option that schedules for low memory;
 read: the time to read the weights once; no_RULE: "auto" without a rule, or `ablate` for each;
 the peers enzyme, torch and relax; on a GPU, XLA's DotMerger merger_off and merger_raised."""
 
@@ -17,11 +18,13 @@ from benchmarks.workloads import Workload
 
 ABLATIONS = [f"no_{rule}" for rule in RULES]
 MERGER_MIB = {"merger_off": 0, "merger_raised": 1024}
+LEAN = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 NAMES = [
     "by_hand",
     *POLICIES,
     "packed",
     "read",
+    "lean",
     *ABLATIONS,
     "enzyme",
     "torch",
@@ -49,11 +52,13 @@ def expand(names: list[str]) -> list[str]:
 def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
     """Nothing, if the variant does not apply to the workload."""
     params, *rest = work.args
-    training = "train" in workload or "finetune" in workload
+    training = any(word in workload for word in ("train", "finetune", "svi"))
     if name == "jit":
         yield compiled(work.step, work.args)
     elif name in MERGER_MIB:
         yield compiled(work.step, work.args, xla_gpu_dot_merger_threshold_mb=MERGER_MIB[name])
+    elif name == "lean":
+        yield compiled(work.step, work.args, xla_cpu_scheduler_type=LEAN)
     elif name in POLICIES:
         yield compiled(jaxfuse.combine_parallel(work.step, policy=name), work.args)
     elif name in ABLATIONS:

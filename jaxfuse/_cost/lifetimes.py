@@ -4,6 +4,7 @@ Time is counted in levels: the dots, loops and calls on the longest path to an e
 runs an equation as soon as it can, so all that is at one level may be in memory at once.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
-from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, LIGHT
+from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT
 
 # XLA:CPU computes in types of at least this many bytes.
 WORKING_BYTES = 4
@@ -70,7 +71,9 @@ class Lifetimes:
         for eqn in reversed(added):
             level, name = self.level(graph, eqn), name_of(eqn)
             until = max(level, *(needed_until.pop(var, 0) for var in eqn.outvars))
-            if name not in _RENAMING:
+            # What is made of packed weights alone is made by `pack`.
+            is_packed = graph.reuse_of(eqn.invars) == math.inf
+            if name not in _RENAMING and not is_packed:
                 own = [
                     v for v in eqn.outvars if (_stores(eqn) or v in stored) and v not in returned
                 ]
@@ -81,7 +84,7 @@ class Lifetimes:
                 if name not in LIGHT:
                     stored.add(_renamed(graph, x))
             for x in Contraction.of(eqn).operands if name in CONTRACTIONS else ():
-                if isinstance(x.value, Var) and x.value not in as_before and _is_rearranged(x):
+                if isinstance(x.value, Var) and x.value not in as_before and _is_copied(graph, x):
                     made = self.level(graph, graph.producer(x.value))
                     spans.append(Span(graph, x.value, _width(x.value), made, level))
         return [*spans, *self._kept_longer(graph, members, proposal, needed_until)]
@@ -106,11 +109,12 @@ class Lifetimes:
                 yield Span(graph, x, _width(x), level, max(level + 1, last))
 
     def _freed(self, graph: Graph, old: Var, is_cut: bool) -> list[Span]:
-        """For a moment, the pieces of a split are there beside the whole."""
+        """For a moment, a piece of a split that gets copied out is there beside the whole."""
         eqn = graph.producer(old)
         if eqn is None or not _stores(eqn):
             return []
-        first = self.level(graph, eqn) + 2 * is_cut
+        is_fused = all(user and name_of(user) in ELEMENTWISE for user in graph.users.get(old, ()))
+        first = self.level(graph, eqn) + 2 * (is_cut and not is_fused)
         return [Span(graph, old, -_width(old), first, self._last_use(graph, old))]
 
     def _last_use(self, graph: Graph, value: Atom) -> int:
@@ -139,8 +143,10 @@ def _is_piece(graph: Graph, value: Atom) -> bool:
     return graph.producer(graph.viewed(value), *CUTS) is not None
 
 
-def _is_rearranged(operand: Operand) -> bool:
+def _is_copied(graph: Graph, operand: Operand) -> bool:
     """Whether XLA makes a copy of an operand: a wider one, or one with its axes sorted by role."""
+    if graph.reuse_of([operand.value]) == math.inf:
+        return False
     batch, summed, free = operand.roles
     in_order = [*batch, *summed, *free] == sorted([*batch, *summed, *free]) or [
         *batch,

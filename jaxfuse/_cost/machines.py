@@ -42,6 +42,13 @@ CPU = Machine(
         # Each entry, and each run of channels, that a convolution gathers.
         "patch": 1.8e-10,
         "patch_run": 4.3e-09,
+        # Each multiplication of a convolution that misses XLA's fast kernel.
+        "plain_multiply": 1e-9,
+        # Each entry of a narrow weight that is widened; more, if all of those leave the cache.
+        "widen": 1e-10,
+        "uncached_widen": 2e-10,
+        # Each byte of temporary memory, once there is too much for the allocator to keep.
+        "mapped_byte": 5e-10,
         # Each entry of any other result.
         "copy": 4e-10,
         "transpose": 2.8e-10,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxfuse._base.compat import Atom, Dim, aval, name_of
 from jaxfuse._cost.lifetimes import Span
-from jaxfuse._cost.work import Meter
+from jaxfuse._cost.work import MAPPED_BYTES, Meter
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import LIGHT
 
@@ -34,6 +34,12 @@ class MemoryBudget:
     def excess(self, spans: Sequence[Span]) -> float:
         """How far over the budget these would take the program, or 0."""
         return max(0, total(self._spent_with(self._entered(spans)), self.size) - self.limit)
+
+    def newly_mapped(self, spans: Sequence[Span]) -> float:
+        """How many more bytes the system would have to map afresh at every call."""
+        states = self._spent, self._spent_with(self._entered(spans))
+        before, after = (total(self.peak, self.size) + total(each, self.size) for each in states)
+        return after * (after > MAPPED_BYTES) - before * (before > MAPPED_BYTES)
 
     def spend(self, spans: Sequence[Span]) -> None:
         changed = self._entered(spans)

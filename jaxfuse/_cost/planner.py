@@ -95,6 +95,13 @@ class Planner:
         offer = self.choose(graph, rule, choices, propose)
         return self.carry_out(graph, offer) if offer else ()
 
+    def rewrite(
+        self, graph: Graph, rule: str, members: Sequence[JaxprEqn], propose: Propose
+    ) -> bool:
+        """Put a proposal to use if the policy agrees, and say whether it did."""
+        offer = self.choose(graph, rule, [members], propose)
+        return bool(offer and self.carry_out(graph, offer))
+
     def carry_out(self, graph: Graph, offer: Offer) -> Sequence[JaxprEqn]:
         graph.redirect(offer.proposal.replacements)
         graph.changed = True
@@ -146,13 +153,18 @@ class Planner:
         first, *others = (estimate(meter.within(graph), members, proposal) for meter in meters)
         return Offer(members, proposal, min([first, *others], key=lambda each: each.speedup))
 
-    def reserve_memory(self, graph: Graph, rule: str, offer: Offer) -> str | None:
+    def reserve_memory(
+        self, graph: Graph, rule: str, offer: Offer, was_measured: bool = False
+    ) -> str | None:
         """Take what an offer needs from the budget, or say why that cannot be done."""
         if self.options.forced and rule in MERGES:
             return None
         spans = self._lifetimes.spans(graph, offer.members, offer.proposal)
         if excess := self.budget.excess(spans):
             return f"it needs memory, and is {display.size(excess)} over the budget"
+        mapping = self.machine.time({"mapped_byte": self.budget.newly_mapped(spans)})
+        if not was_measured and mapping > max(0, offer.estimate.saving * graph.runs):
+            return "its temporary memory would cost more time than it saves"
         self.budget.spend(spans)
         return None
 
@@ -194,7 +206,7 @@ class Planner:
             )
         else:
             merged, reason = self.expects_gain(offer)
-        if merged and (shortage := self.reserve_memory(graph, rule, offer)):
+        if merged and (shortage := self.reserve_memory(graph, rule, offer, answer is not None)):
             merged, reason = False, f"{reason[:-1]}, but {shortage}."
         expected = offer.estimate
         self.decisions.append(

@@ -27,6 +27,8 @@ class Proposal:
     loop: Loop | None = None
     # Nothing but the same work, done fewer times: it needs no margin for error.
     riskless: bool = False
+    # Whether XLA fuses its light operations, so that they need no launch of their own.
+    is_one_pass: bool = False
 
     @property
     def steps(self) -> Dim:
@@ -61,6 +63,9 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     repeats = meter.size(proposal.steps)
     before = repeats * sum(map(meter.within(home).seconds, removed))
     after = sum(meter.seconds(eqn) / graph.reuse_of(eqn.invars) for eqn in added)
+    if proposal.is_one_pass:
+        launches = sum(meter.work(eqn).get("kernel", 0) for eqn in added)
+        after -= meter.machine.time({"kernel": launches - 1})
     stored = _stored(added, proposal)
     after += meter.machine.time({"copy": sum(map(meter.elements, stored))})
 

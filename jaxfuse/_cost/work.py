@@ -1,16 +1,20 @@
 """Count the work in an equation, in a few physical units, for one device."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jax.extend.core import JaxprEqn
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.buckets import Range
-from jaxfuse._base.compat import Atom, Dim, aval, name_of
+from jaxfuse._base.compat import Atom, Dim, Jaxpr, aval, name_of
 from jaxfuse._cost.machines import Machine
+from jaxfuse._cost.widening import widened_weight
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction, Operand
-from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, REPEATABLE
 
 Work = dict[str, float]
@@ -22,6 +26,10 @@ IN_PLACE_ROWS, NARROW = 60, 64
 # From this size, XLA:CPU shares a product of a matrix and a vector between threads.
 THREADED_ELEMENTS = 2**17
 LAST_CACHE_BYTES = 16 * 2**20
+# From 32 MiB, glibc maps a block afresh each time. We allow for the error in our guess at its size.
+MAPPED_BYTES = 30 * 2**20
+# With more channels than this in a group, a convolution is worth XLA's general kernel.
+DEPTHWISE_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Meter:
     program: Graph
     # Repeated layers ask the same questions.
     _seconds: dict[Hashable, float] = field(default_factory=dict)
-    _footprints: dict[Graph, int] = field(default_factory=dict)
+    _footprints: dict[Hashable, int] = field(default_factory=dict)
 
     def within(self, graph: Graph) -> "Meter":
         return Meter(graph, self.size, self.machine, self.program, self._seconds, self._footprints)
@@ -63,7 +71,10 @@ class Meter:
         key: Hashable = None
         if name_of(eqn) in REPEATABLE and self.graph.mesh is None:
             is_dot = name_of(eqn) in CONTRACTIONS
-            origins = [(self._is_cut_out(x), self.is_cached(x)) for x in eqn.invars if is_dot]
+            origins: list[Hashable] = [
+                (self._is_cut_out(x), self.is_cached(x)) for x in eqn.invars if is_dot
+            ]
+            origins += [self._widening(eqn), self.graph.is_nested] if is_dot else []
             key = eqn.primitive, *origins, *map(aval, values), *eqn.params.values()
         if key is None or key not in self._seconds:
             self._seconds[key] = self.machine.time(self.work(eqn))
@@ -96,7 +107,7 @@ class Meter:
     def work(self, eqn: JaxprEqn) -> Work:
         name = name_of(eqn)
         if name in CONTRACTIONS:
-            return self._contraction(Contraction.of(eqn))
+            return self._contraction(Contraction.of(eqn)) | dict(self._widening(eqn))
         if name in ("reshape", "squeeze", "broadcast_in_dim", "optimization_barrier"):
             return {}
         elements = sum(map(self.elements, eqn.outvars))
@@ -107,9 +118,45 @@ class Meter:
             return {"elementwise": elements}
         if name == "transpose":
             return self._transpose(eqn.invars[0], eqn.params["permutation"])
+        if name == "cond":
+            # Only rules make the branches that get priced, and they expect the last to be taken.
+            return self._body(eqn.params["branches"][-1], 1)
         if name == "scan":
             return {"kernel": self.size(eqn.params["length"]), "copy": elements}
         return {"kernel": 1, "elementwise": elements}
+
+    def _body(self, jaxpr: Jaxpr, runs: int) -> Work:
+        body = Graph(jaxpr)
+        body.is_nested = True
+        values: dict[Var, Atom] = {x: body.declare(x, Fact()) for x in compat.opened(jaxpr).invars}
+        body.replay(jaxpr.eqns, values)
+        body.set_outputs(values[x] for x in compat.opened(jaxpr).outvars if isinstance(x, Var))
+        body.settle()
+        total: Work = defaultdict(float, kernel=runs)
+        for eqn in body.eqns:
+            for kind, amount in self.within(body).work(eqn).items():
+                total[kind] += runs * amount
+        return total
+
+    def _widening(self, eqn: JaxprEqn) -> tuple[tuple[str, float], ...]:
+        """XLA widens all the narrow weights of a graph before it runs any of its dots."""
+        weight = widened_weight(self.graph, Contraction.of(eqn))
+        if weight is None:
+            return ()
+        if (key := ("widened", self.graph)) not in self._footprints:
+            ops = (
+                Contraction.of(each) for each in self.graph.eqns if name_of(each) in CONTRACTIONS
+            )
+            weights = filter(None, (widened_weight(self.graph, op) for op in ops))
+            self._footprints[key] = sum(4 * each.elements // each.readers for each in weights)
+        share, footprint = weight.elements / weight.readers, self._footprints[key]
+        # A loop's temporary memory is mapped once for all its steps.
+        is_mapped = footprint > MAPPED_BYTES and not self.graph.is_nested
+        return (
+            ("widen", share),
+            ("uncached_widen", share * (footprint > LAST_CACHE_BYTES)),
+            ("mapped_byte", 4 * share * is_mapped),
+        )
 
     def _transpose(self, x: Atom, order: Sequence[int]) -> Work:
         sizes = self.shape(x)
@@ -133,6 +180,8 @@ class Meter:
         work["copy"] = sum(self.elements(x) for x in op.eqn.invars if self._is_cut_out(x))
         multiplies = count * depth * (_padded(rows) if rows > TILE else rows) * _padded(columns)
         channels = self._extent(rhs, rhs.summed)
+        if is_depthwise(op) or (self.graph.is_nested and is_out_of_order(op)):
+            work["plain_multiply"] = results * depth
         # XLA makes a dot of a convolution whose window is one point.
         if not op.is_dot and (math.prod(op.groups) > 1 or depth > channels):
             # Windows that overlap are gathered, one run of channels at a time.
@@ -169,7 +218,10 @@ class Meter:
 
     def _is_cut_out(self, atom: Atom) -> bool:
         """A dot needs its own copy of a piece, unless that is made once, before a loop."""
-        is_piece = self.graph.producer(self.graph.viewed(atom), *CUTS) is not None
+        is_piece = (
+            self.graph.producer(self.graph.viewed(atom), *CUTS, "slice", "dynamic_slice")
+            is not None
+        )
         return is_piece and self.graph.reuse_of([atom]) == 1
 
     def _collectives(self, op: Contraction) -> int:
@@ -180,6 +232,34 @@ class Meter:
                 if names and (axis in operand.summed or not kept.issuperset(names)):
                     return 1
         return 0
+
+
+def is_depthwise(op: Contraction) -> bool:
+    """Whether a convolution, or a gradient of one, has groups of only a few channels."""
+    if op.is_dot or op.groups == (1, 1):
+        return False
+    lhs, rhs = op.operands
+    (ours,), (theirs,) = (
+        lhs.sizes(lhs.free if op.groups[1] > 1 else lhs.summed),
+        rhs.sizes(rhs.free),
+    )
+    counts = [size // max(op.groups) for size in (ours, theirs)]
+    return all(isinstance(count, int) and count <= DEPTHWISE_CHANNELS for count in counts)
+
+
+def fast_order(rank: int) -> lax.ConvDimensionNumbers:
+    """Channels last, and a kernel with its window first."""
+    image = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
+
+
+def is_out_of_order(op: Contraction) -> bool:
+    """Whether only the order of its axes keeps a convolution from XLA's fast kernel."""
+    if op.is_dot or op.groups != (1, 1):
+        return False
+    rank = len(shape(op.result))
+    has_kernel = 3 <= rank <= 5 and aval(op.result).dtype in ("float32", "float16", "bfloat16")
+    return has_kernel and op.eqn.params["dimension_numbers"] != fast_order(rank)
 
 
 def _padded(columns: int) -> int:

@@ -83,7 +83,7 @@ class _Rewriter:
     def _enter_loop(self, graph: Graph, eqn: JaxprEqn, bodies: Sequence[Body]) -> None:
         condition = [self._rewritten(graph, eqn, body) for body in bodies[:-1]]
         inside = self._inside(graph, eqn, bodies[-1], hoisting=True)
-        body = self._load(bodies[-1].jaxpr, *inside, is_nested=True)
+        body = self._load(graph, eqn, bodies[-1].jaxpr, *inside)
         loop = Loop(graph, eqn, bodies[-1], body, self.recomputes)
         self._run("before", loop)
         self.improve(body)
@@ -99,23 +99,36 @@ class _Rewriter:
     def _rewritten(self, graph: Graph, eqn: JaxprEqn, body: Body) -> Jaxpr:
         """A body that is called again is rewritten once, and reported each time."""
         facts, mesh = self._inside(graph, eqn, body, hoisting=False)
-        is_nested = graph.is_nested or name_of(eqn) not in CALLS
-        key = (body.jaxpr, mesh is None, is_nested, *((fact.reuse, fact.spec) for fact in facts))
+        key = (
+            body.jaxpr,
+            mesh is None,
+            graph.is_nested,
+            name_of(eqn),
+            *((fact.reuse, fact.spec) for fact in facts),
+        )
         groups = self.planner.groups
         if key in self.done:
             jaxpr, start, end = self.done[key]
             groups += groups[start:end]
             return jaxpr
-        start, inner = len(groups), self._load(body.jaxpr, facts, mesh, is_nested)
+        start, inner = len(groups), self._load(graph, eqn, body.jaxpr, facts, mesh)
         self.improve(inner)
         self.done[key] = inner.to_jaxpr() if inner.changed else body.jaxpr, start, len(groups)
         return self.done[key][0]
 
     def _load(
-        self, jaxpr: Jaxpr, facts: Sequence[Fact], mesh: Mapping[str, int] | None, is_nested: bool
+        self,
+        outer: Graph,
+        eqn: JaxprEqn,
+        jaxpr: Jaxpr,
+        facts: Sequence[Fact],
+        mesh: Mapping[str, int] | None,
     ) -> Graph:
         graph = self.loader.load(jaxpr, facts, mesh)
-        graph.is_nested = is_nested
+        graph.is_nested = outer.is_nested or name_of(eqn) not in CALLS
+        graph.runs = outer.runs * (
+            self.planner.sizes[0](steps_of(eqn)) if name_of(eqn) in LOOPS else 1
+        )
         sharding.propagate(graph)
         return graph
 

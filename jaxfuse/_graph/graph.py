@@ -62,6 +62,8 @@ class Graph:
         self.changed = False
         # Whether it is in a loop or a branch, where XLA compiles some things differently.
         self.is_nested = False
+        # How often it runs in one call.
+        self.runs = 1
         # Equations that may yet be merged. Using one as a twin could close a cycle.
         self.withheld: Container[JaxprEqn] = ()
         self._live: set[JaxprEqn] = set()

@@ -121,7 +121,7 @@ class Arithmetic:
 
 
 def _is_variable(atom: Any) -> bool:
-    return not hasattr(atom, "val")
+    return type(atom).__name__ == "Var"
 
 
 def _in_python(literal: Any) -> Any:

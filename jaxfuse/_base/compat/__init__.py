@@ -1,5 +1,6 @@
 """Everything that differs between supported JAX versions, or that JAX does not promise to keep."""
 
+import jax
 from jaxfuse._base.compat.jaxprs import (
     Atom,
     Dim,
@@ -54,8 +55,12 @@ from jaxfuse._base.compat.rules import (
     register_call_rules,
 )
 
+# What XLA:CPU can do depends on the JAX that it came with.
+VERSION = jax.__version_info__[:2]
+
 __all__ = [
     "NAMES",
+    "VERSION",
     "Atom",
     "Dim",
     "Jaxpr",

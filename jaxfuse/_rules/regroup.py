@@ -1,0 +1,182 @@
+"""The "regroup" rule: `(a @ b) @ c` becomes `a @ (b @ c)`, and `x @ (w + a @ b)` stays factored.
+
+Other brackets make other intermediate values, which may overflow or vanish where the written ones
+do not. The program checks for that, and then computes the product as written.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._cost.planner import Planner
+from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.contraction import Contraction
+from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.sharding import axis_labels
+from jaxfuse._graph.splice import can_splice, splice
+
+# Axes with the same number correspond.
+Labels = tuple[int, ...]
+# Only a large saving in multiplications is worth a check and a second form in the program.
+LEAST_SAVING = 2
+
+
+class Chain(NamedTuple):
+    """The axes of `(first . second) . other`, where `second` is to meet `other` first."""
+
+    first: Labels
+    second: Labels
+    inner: Labels
+    other: Labels
+    result: Labels
+    precision: Any
+
+
+class Product(NamedTuple):
+    """`value` is `base + scale * dot`, by way of `steps`."""
+
+    dot: JaxprEqn
+    value: Var
+    steps: Sequence[JaxprEqn] = ()
+    scale: Atom | None = None
+    base: Atom | None = None
+
+
+def apply(graph: Graph, planner: Planner) -> None:
+    gone: set[JaxprEqn] = set()
+    for dot in graph.of_kind(["dot_general"]):
+        product = _follow(graph, dot)
+        users = [
+            user for user in graph.users[product.value] if user and name_of(user) == "dot_general"
+        ]
+        members = [dot, *users]
+        if len(set(users)) < len(graph.users[product.value]) or not gone.isdisjoint(members):
+            continue
+        if not all(_is_plain(graph, each, like=dot) for each in members):
+            continue
+        forms = [min(_forms(graph, product, user), key=lambda form: form[0]) for user in users]
+        written = sum(map(_multiplications, members if product.base is None else [dot]))
+        if LEAST_SAVING * sum(cost for cost, *_ in forms) <= written:
+            propose = functools.partial(_propose, graph, product, forms)
+            if planner.rewrite(graph, "regroup", members, propose):
+                gone.update(members)
+
+
+def _follow(graph: Graph, dot: JaxprEqn) -> Product:
+    """A subtraction is not followed: its terms may be there to cancel."""
+    found = Product(dot, dot.outvars[0])
+    for name in "mul", "add":
+        user = graph.sole_user(found.value)
+        if user is None or name_of(user) != name or aval(user.outvars[0]) != aval(found.value):
+            continue
+        (other,) = (x for x in user.invars if x is not found.value)
+        if shape(other) == (() if name == "mul" else shape(found.value)):
+            part = {"scale" if name == "mul" else "base": other}
+            found = found._replace(value=user.outvars[0], steps=[*found.steps, user], **part)
+    return found
+
+
+def _is_plain(graph: Graph, eqn: JaxprEqn, like: JaxprEqn) -> bool:
+    values, dtype = (*eqn.invars, *eqn.outvars), aval(like.outvars[0]).dtype
+    return (
+        dtype in (jnp.float32, jnp.float64)
+        and all(aval(x).dtype == dtype for x in values)
+        and (eqn.ctx, eqn.params["precision"]) == (like.ctx, like.params["precision"])
+        and Contraction.of(eqn).is_symmetric
+        and can_splice(graph, values)
+    )
+
+
+def _multiplications(eqn: JaxprEqn) -> int:
+    lhs = Contraction.of(eqn).operands[0]
+    return math.prod(shape(eqn.outvars[0])) * math.prod(lhs.sizes(lhs.summed))
+
+
+def _forms(graph: Graph, product: Product, user: JaxprEqn) -> list[tuple[int, Chain, list[Atom]]]:
+    """For either factor going first: the multiplications, the axes, and the three operands."""
+    side = 0 if user.invars[0] is product.value else 1
+    inside, outside = axis_labels(graph, product.dot) or [], axis_labels(graph, user) or []
+    names = {("user", theirs): ("dot", ours) for ours, theirs in zip(inside[2], outside[side])}
+    numbers: dict[Any, int] = {}
+
+    def numbered(owner: str, labels: Sequence[Any]) -> Labels:
+        keys = (names.get((owner, label), (owner, label)) for label in labels)
+        return tuple(numbers.setdefault(key, len(numbers)) for key in keys)
+
+    a, b, inner = (numbered("dot", own) for own in inside)
+    other, result = numbered("user", outside[1 - side]), numbered("user", outside[2])
+    operands = [*product.dot.invars, user.invars[1 - side]]
+    sizes = {n: size for own, x in zip((a, b, other), operands) for n, size in zip(own, shape(x))}
+    forms = []
+    for first, second, order in (a, b, (0, 1, 2)), (b, a, (1, 0, 2)):
+        chain = Chain(first, second, inner, other, result, user.params["precision"])
+        dots = {*second, *other}, {*first, *_middle(chain)}
+        cost = sum(math.prod(sizes[n] for n in axes) for axes in dots)
+        forms.append((cost, chain, [operands[index] for index in order]))
+    return forms
+
+
+def _propose(
+    graph: Graph, product: Product, forms: Sequence[Any], members: Sequence[JaxprEqn]
+) -> Proposal:
+    extras = {k: x for k, x in [("scale", product.scale), ("base", product.base)] if x is not None}
+    replacements = {}
+    for user, (_, chain, operands) in zip(members[1:], forms):
+        values = map(graph.current, [*operands, *extras.values()])
+        static = {"chain": chain, "names": tuple(extras)}
+        (replacements[user.outvars[0]],) = splice(
+            Builder(graph, user), _regrouped, *values, **static
+        )
+    return Proposal(replacements, product.steps)
+
+
+def _middle(chain: Chain) -> Labels:
+    needed = {*chain.first, *chain.result}
+    return tuple(n for n in dict.fromkeys([*chain.other, *chain.second]) if n in needed)
+
+
+def _regrouped(*values: jax.Array, chain: Chain, names: Sequence[str]) -> jax.Array:
+    first, second, other, *rest = values
+    extras = dict(zip(names, rest))
+    contract = functools.partial(_contract, precision=chain.precision)
+
+    def scaled(x: jax.Array) -> jax.Array:
+        return lax.mul(x, extras["scale"]) if "scale" in extras else x
+
+    def as_written() -> jax.Array:
+        inner = scaled(contract(first, chain.first, second, chain.second, chain.inner))
+        inner = lax.add(extras["base"], inner) if "base" in extras else inner
+        return contract(other, chain.other, inner, chain.inner, chain.result)
+
+    middle = contract(other, chain.other, second, chain.second, _middle(chain))
+    result = scaled(contract(middle, _middle(chain), first, chain.first, chain.result))
+    if "base" in extras:
+        base = contract(other, chain.other, extras["base"], chain.inner, chain.result)
+        result = lax.add(base, result)
+    largest = lax.reduce_max(lax.abs(middle), range(middle.ndim))
+    has_digits = lax.gt(largest, lax.full_like(largest, jnp.finfo(middle.dtype).tiny ** 0.5))
+    is_sound = lax.bitwise_and(
+        has_digits, lax.reduce_and(lax.is_finite(result), range(result.ndim))
+    )
+    return lax.cond(is_sound, lambda: result, as_written)
+
+
+def _contract(
+    x: jax.Array, xs: Labels, y: jax.Array, ys: Labels, result: Labels, precision: Any
+) -> jax.Array:
+    common = [n for n in xs if n in ys]
+    batch, summed = [n for n in common if n in result], [n for n in common if n not in result]
+    made = [*batch, *(n for n in (*xs, *ys) if n not in common)]
+    swapped = [*batch, *(n for n in (*ys, *xs) if n not in common)]
+    if made != swapped == list(result):
+        return _contract(y, ys, x, xs, result, precision)
+    numbers: Any = [[[own.index(n) for n in axes] for own in (xs, ys)] for axes in (summed, batch)]
+    product = lax.dot_general(x, y, numbers, precision)
+    return lax.transpose(product, [made.index(n) for n in result])
