@@ -11,8 +11,6 @@ import json
 import math
 import re
 import statistics
-import tempfile
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 from jaxfuse._base import timing
+from jaxfuse._engine import profiling
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.primitives import CONTRACTIONS
 
@@ -29,7 +28,6 @@ from benchmarks.workloads import WORKLOADS, normal
 
 SQUARE = 768
 ROUNDS = 15
-PROFILED_CALLS = 5
 
 
 def multiplications(jaxpr: Any) -> int:
@@ -47,25 +45,10 @@ def multiplications(jaxpr: Any) -> int:
 
 def share_of_dots(call: partial) -> float:
     """The part of all kernels' time, on all threads, that goes to dots and convolutions."""
-    text, is_dot = call.func.as_text(), re.compile(r" (dot|convolution)\(").search
-    bodies = dict(re.findall(r"^%(\S+) .*\{\n((?:.+\n)+)", text, flags=re.M))
-    kernels = {
-        name: bool(
-            is_dot(line) or any(is_dot(bodies[b]) for b in re.findall(r"calls=%([^,\s]+)", line))
-        )
-        for name, line in re.findall(r"%(\S+) = (.*)", text)
-        if not re.search(r" (while|call|conditional)\(", line)
-    }
-    spent: Counter[bool] = Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            for _ in range(PROFILED_CALLS):
-                jax.block_until_ready(call())
-        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    for event in (e for plane in profile.planes for line in plane.lines for e in line.events):
-        if event.name in kernels:
-            spent[kernels[event.name]] += event.duration_ns
-    return spent[True] / spent.total()
+    kernels = profiling.kernels_of(call.func)
+    spent = profiling.time_by_kernel(kernels, call)
+    is_dot = re.compile(r" (dot|convolution)\(").search
+    return sum(part for name, part in spent.items() if is_dot(kernels[name])) / spent.total()
 
 
 def bounds(workload: str) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Merge the parallel dots of a JAX program, where that pays."""
 
 from jaxfuse._base.buckets import exp_buckets, uniform_buckets
-from jaxfuse._base.report import Comparison, Group, Member, PackedWeight, Report
+from jaxfuse._base.report import Comparison, Group, Member, PackedWeight, ProfileEntry, Report
 from jaxfuse._packing.plan import Plan, load_plan, prepack
 from jaxfuse._transform.decorator import combine_parallel
 from jaxfuse._transform.inspection import compare, explain
@@ -12,6 +12,7 @@ __all__ = [
     "Member",
     "PackedWeight",
     "Plan",
+    "ProfileEntry",
     "Report",
     "combine_parallel",
     "compare",

@@ -29,6 +29,15 @@ def short_source(source: str) -> str:
     return os.path.basename(source)
 
 
+def text_bar(share: float) -> str:
+    return "#" * round(24 * share)
+
+
+def html_bar(share: float) -> Markup:
+    bar = f'<rect width="{240 * share:.1f}" height="14" fill="#5b9bd5"/>'
+    return Markup(f'<svg xmlns="http://www.w3.org/2000/svg" width="240" height="14">{bar}</svg>')
+
+
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     cells = [[_lines(cell) for cell in row] for row in [header, *rows]]
     widths = [max(len(line) for cell in column for line in cell) for column in zip(*cells)]

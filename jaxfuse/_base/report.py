@@ -145,6 +145,22 @@ class Report:
         ]
 
 
+@dataclass(frozen=True)
+class ProfileEntry:
+    """The time that one kind of operation takes at one line.
+
+    Attributes:
+        operation: The name of its primitive. A fused kernel counts for its dot, or for its last
+            operation.
+        source: The innermost file and line outside installed libraries.
+        share: Its part of all kernels' time, from 0 to 1.
+    """
+
+    operation: str
+    source: str
+    share: float
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """A function timed as written and merged. It prints as a table.
@@ -157,6 +173,8 @@ class Comparison:
         seconds_after: The same, merged.
         temp_bytes_before: The temporary memory that the compiler reports, as written.
         temp_bytes_after: The same, merged.
+        profile: Where the time goes as written, largest first. It is empty if JAX's profiler was
+            in use already.
     """
 
     speedup: float
@@ -166,27 +184,42 @@ class Comparison:
     seconds_after: float
     temp_bytes_before: int
     temp_bytes_after: int
+    profile: tuple[ProfileEntry, ...] = ()
 
     def __repr__(self) -> str:
-        return f"{self._headline()}\n\n{display.text_table(*self._table())}"
+        tables = self._tables(display.text_bar)
+        return "\n\n".join([self._headline(), *(display.text_table(*table) for table in tables)])
 
     def _repr_html_(self) -> str:
-        return display.html_paragraphs([self._headline()]) + display.html_table(*self._table())
+        tables = (display.html_table(*table) for table in self._tables(display.html_bar))
+        return display.html_paragraphs([self._headline()]) + "".join(tables)
 
     def _headline(self) -> str:
         low, high = self.spread
         speed = f"Speed-up: {self.speedup:.2f}x (quartiles {low:.2f}x to {high:.2f}x)."
         return f"{speed} Largest difference: {self.max_error:.2g}."
 
-    def _table(self) -> tuple[list[str], list[list[str]]]:
+    def _tables(self, bar: Callable[[float], str]) -> list[tuple[list[str], list[list[str]]]]:
         versions = [
             ("as written", self.seconds_before, self.temp_bytes_before),
             ("jaxfuse", self.seconds_after, self.temp_bytes_after),
         ]
         rows = [[name, f"{time * 1e3:.3f} ms", display.size(temp)] for name, time, temp in versions]
-        return ["version", "time", "temporary memory"], rows
+        shown, rest = self.profile[:_MOST_PROFILED], self.profile[_MOST_PROFILED:]
+        if rest:
+            shown += (ProfileEntry(f"{len(rest)} others", "", sum(e.share for e in rest)),)
+        shares = [
+            [e.operation, display.short_source(e.source), f"{e.share:4.0%}", bar(e.share)]
+            for e in shown
+        ]
+        tables = [
+            (["version", "time", "temporary memory"], rows),
+            (["time as written", "at", "share", ""], shares),
+        ]
+        return [table for table in tables if table[1]]
 
 
+_MOST_PROFILED = 8
 _COLUMNS = ["rule", "members", "copied", "merged", "reason"]
 _WEIGHT_COLUMNS = ["packed array", "holds", "action", "reason"]
 T = TypeVar("T")

@@ -126,6 +126,7 @@ class _Rewriter:
     ) -> Graph:
         graph = self.loader.load(jaxpr, facts, mesh)
         graph.is_nested = outer.is_nested or name_of(eqn) not in CALLS
+        graph.callers = (*outer.callers, eqn)
         graph.runs = outer.runs * (
             self.planner.sizes[0](steps_of(eqn)) if name_of(eqn) in LOOPS else 1
         )

@@ -62,6 +62,8 @@ class Graph:
         self.changed = False
         # Whether it is in a loop or a branch, where XLA compiles some things differently.
         self.is_nested = False
+        # The equations that it is a body of, outermost first.
+        self.callers: tuple[JaxprEqn, ...] = ()
         # How often it runs in one call.
         self.runs = 1
         # Equations that may yet be merged. Using one as a twin could close a cycle.

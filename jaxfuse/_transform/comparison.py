@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxfuse._base import compat, timing
 from jaxfuse._base.report import Comparison
+from jaxfuse._engine.profiling import Profiler
 from jaxfuse._transform import primitive
 from jaxfuse._transform.capture import Captured
 from jaxfuse._transform.transformations import call
@@ -17,7 +18,7 @@ from jaxfuse._transform.transformations import call
 ROUNDS = 21
 
 
-def timed(found: Captured) -> Comparison:
+def timed(found: Captured, rounds: int = ROUNDS) -> Comparison:
     for path, operand in zip(found.program.paths, found.operands):
         if isinstance(operand, jax.ShapeDtypeStruct):
             raise TypeError(
@@ -31,18 +32,20 @@ def timed(found: Captured) -> Comparison:
     def merged(*values: Any) -> Any:
         return call(lambda: as_written(*values), found.options, bucketed=program.bucketed)
 
+    profiler = Profiler(program.low.source)
     with primitive.as_written():
-        versions = [jax.jit(as_written).lower(*operands).compile()]
+        labelled = jax.jit(functools.partial(compat.evaluate, profiler.jaxpr))
+        versions = [labelled.lower(*operands).compile()]
     versions.append(jax.jit(merged).lower(*operands).compile())
     # Each call gets its own copy of a ref, so that the caller's stays as it was.
     calls = [functools.partial(_run, version, operands) for version in versions]
     error = max(map(_difference, *(run() for run in calls)), default=0.0)
-    before, after = timing.race(calls, ROUNDS)
+    before, after = timing.race(calls, rounds)
     low, middle, high = timing.speedup(before, after)
     memory = [getattr(version.memory_analysis(), "temp_size_in_bytes", 0) for version in versions]
-    return Comparison(
-        middle, (low, high), error, statistics.median(before), statistics.median(after), *memory
-    )
+    profile = profiler.entries(versions[0], calls[0])
+    seconds = statistics.median(before), statistics.median(after)
+    return Comparison(middle, (low, high), error, *seconds, *memory, profile=profile)
 
 
 def _on_device(value: Any) -> Any:

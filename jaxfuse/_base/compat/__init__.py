@@ -32,6 +32,7 @@ from jaxfuse._base.compat.jaxprs import (
     trace_closed,
     trace_kind,
     with_constants_held,
+    with_eqns,
     with_leading_axes,
 )
 from jaxfuse._base.compat.jit import (
@@ -104,6 +105,7 @@ __all__ = [
     "trace_kind",
     "undone_on_failure",
     "with_constants_held",
+    "with_eqns",
     "with_leading_axes",
     "without_outer_jit",
 ]

@@ -51,6 +51,11 @@ def rebuilt(
     return new if old is like else closed(new)
 
 
+def with_eqns(jaxpr: Jaxpr, eqns: Sequence[JaxprEqn]) -> Jaxpr:
+    body = opened(jaxpr).replace(eqns=list(eqns))
+    return body if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
+
+
 def constants_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
     names = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
     return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars], debug_info=names)

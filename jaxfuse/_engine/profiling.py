@@ -1,0 +1,102 @@
+"""Where a compiled program's time goes, by operation and by the user's line."""
+
+import re
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.extend import core
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.report import ProfileEntry
+from jaxfuse._cost import describe
+from jaxfuse._engine.program import Program
+
+PROFILED_SECONDS, MOST_CALLS = 0.2, 20
+_LABEL = "jaxfuse_line_"
+# These only wait for the kernels inside them.
+_CONTROL = re.compile(r" (while|call|conditional)\(")
+# What XLA adds of its own accord has no label.
+_UNLABELLED = "copy", "(added by the compiler)"
+
+
+class Profiler:
+    """`jaxpr` is the given one, with a label on each equation that the compiler hands on."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self._labels: dict[tuple[str, str | None], int] = {}
+        self._copies: dict[Jaxpr, Jaxpr] = {}
+        self.jaxpr = self._labelled(jaxpr)
+
+    def entries(self, compiled: Any, call: Callable[[], Any]) -> tuple[ProfileEntry, ...]:
+        """`call` runs `compiled`, which was made from `self.jaxpr`."""
+        kernels, labels = kernels_of(compiled), list(self._labels)
+        spent: Counter[tuple[str, str]] = Counter()
+        for name, nanoseconds in time_by_kernel(kernels, call).items():
+            # From the outermost call to the operation itself.
+            path = [labels[int(n)] for n in re.findall(rf"{_LABEL}(\d+)", kernels[name])]
+            sources = [source for _, source in path if source] or ["(library code)"]
+            spent[(path[-1][0], sources[-1]) if path else _UNLABELLED] += nanoseconds
+        total = spent.total()
+        return tuple(ProfileEntry(*key, part / total) for key, part in spent.most_common() if part)
+
+    def _labelled(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(self._labelled, value))
+        if isinstance(value, Program):
+            return Program(self._labelled(value.low.source), value.paths)
+        if not isinstance(compat.opened(value), core.Jaxpr):
+            return value
+        if value not in self._copies:
+            eqns = list(map(self._label, compat.opened(value).eqns))
+            self._copies[value] = compat.with_eqns(value, eqns)
+        return self._copies[value]
+
+    def _label(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
+        key = eqn.primitive.name, describe.users_line(eqn)
+        number = self._labels.setdefault(key, len(self._labels))
+        names = eqn.source_info.name_stack.extend(f"{_LABEL}{number}")
+        params = {name: self._labelled(value) for name, value in eqn.params.items()}
+        return eqn.replace(params=params, source_info=eqn.source_info.replace(name_stack=names))
+
+
+def kernels_of(compiled: Any) -> dict[str, str]:
+    """For each instruction, the line that says most: a fused dot's, or else its own."""
+    text = compiled.as_text()
+    bodies = dict(re.findall(r"^%(\S+) .*\{\n((?:.+\n)+)", text, flags=re.M))
+    kernels = {}
+    for name, line in re.findall(r"%(\S+) = (.*)", text):
+        if not _CONTROL.search(line):
+            fused = "".join(bodies.get(body, "") for body in re.findall(r"calls=%([^,\s]+)", line))
+            dots = re.findall(r".* (?:dot|convolution)\(.*", fused)
+            named = [x for x in (*dots, line, *fused.splitlines()[::-1]) if "op_name=" in x]
+            kernels[name] = (named or dots or [line])[0]
+    return kernels
+
+
+def time_by_kernel(kernels: dict[str, str], call: Callable[[], Any]) -> Counter[str]:
+    """Nanoseconds in a call, over all threads. Nothing, while another profile is being taken."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            jax.profiler.start_trace(folder)
+        except RuntimeError:
+            return Counter()
+        deadline, calls = time.monotonic() + PROFILED_SECONDS, 0
+        try:
+            while not calls or (calls < MOST_CALLS and time.monotonic() < deadline):
+                jax.block_until_ready(call())
+                calls += 1
+        finally:
+            jax.profiler.stop_trace()
+        recorded = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    spent: Counter[str] = Counter()
+    # A GPU's kernels are named for their instructions, without the dots.
+    names = {name.replace(".", "_"): name for name in kernels}
+    for event in (e for plane in recorded.planes for line in plane.lines for e in line.events):
+        if name := names.get(event.name.replace(".", "_")):
+            spent[name] += int(event.duration_ns) // calls
+    return spent
