@@ -12,7 +12,10 @@ from jaxfuse._cost.machines import CPU
 
 @contextlib.contextmanager
 def every_merge_wins():
-    with mock.patch.dict(CPU.seconds, dot=1.0), mock.patch.object(timing, "rounds", _rounds):
+    with (
+        mock.patch.dict(CPU.seconds, dot=1.0, tiny_dot=1.0),
+        mock.patch.object(timing, "rounds", _rounds),
+    ):
         yield
 
 

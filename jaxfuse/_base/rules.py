@@ -7,9 +7,10 @@ class Rule(NamedTuple):
     # What users call it. A rule of several parts has a line for each.
     name: str
     module: str
-    # A "graph" is a function or a body. A loop is offered "before" and "after" its body's turn.
-    # A rule that runs "within" others has no turn of its own.
-    scope: Literal["graph", "before", "after", "within"] = "graph"
+    # A "graph" is a function or a body, and is offered "first" before the bodies in it. A loop may
+    # get others "instead", or is offered "before" and "after" its body's turn. A rule that runs
+    # "within" others has no turn of its own.
+    scope: Literal["first", "graph", "instead", "before", "after", "within"] = "graph"
     # A merge is the policy's to decide. Any other rewrite is only a faster or a slower way, so the
     # cost model decides it under "always" too, and a policy function can only veto it.
     is_merge: bool = False
@@ -19,6 +20,9 @@ class Rule(NamedTuple):
 
 # In order of precedence.
 TABLE = (
+    Rule("recompute", "recompute", "first"),
+    Rule("loops", "loops", "first", is_merge=True),
+    Rule("blocks", "blocks", "instead"),
     Rule("select", "select"),
     Rule("regroup", "regroup"),
     Rule("gather", "gather"),
@@ -29,8 +33,12 @@ TABLE = (
     Rule("epilogue", "epilogue", "within", is_merge=True, packs=True),
     Rule("hoist", "hoist_sums", "before", is_merge=True),
     Rule("hoist", "hoist_steps", "before", is_merge=True),
+    Rule("hoist", "hoist_tails", "before", is_merge=True),
     Rule("hoist", "hoist_constants", "after", is_merge=True),
     Rule("layout", "layout", packs=True),
+    Rule("turn", "turn"),
+    Rule("tiny", "tiny"),
+    Rule("pieces", "pieces"),
     Rule("convolution", "convolution"),
     Rule("narrow", "narrow"),
 )

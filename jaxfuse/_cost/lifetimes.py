@@ -14,7 +14,7 @@ from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
-from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT
+from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT, REDUCTIONS
 
 # XLA:CPU computes in types of at least this many bytes.
 WORKING_BYTES = 4
@@ -30,11 +30,18 @@ class Span(NamedTuple):
     bytes: int
     first: int
     last: int
+    # Whether it will be made before its loop, and so is held all through it.
+    is_hoisted: bool = False
 
 
 class Lifetimes:
     def __init__(self) -> None:
         self._levels: dict[JaxprEqn, int] = {}
+        self._hoisted: dict[Atom, Span] = {}
+
+    def note(self, spans: Sequence[Span]) -> None:
+        """These have been taken from the budget."""
+        self._hoisted.update((span.like, span) for span in spans if span.is_hoisted)
 
     def level(self, graph: Graph, eqn: JaxprEqn | None) -> int:
         if eqn is None:
@@ -67,6 +74,10 @@ class Lifetimes:
                 spans += self._freed(home, old, is_cut=False)
             needed_until[new] = max(needed_until[new], until)
 
+        dropped = (x for eqn in members for x in eqn.outvars if x not in proposal.replacements)
+        for old in () if proposal.loop else dropped:
+            spans += self._freed(graph, old, is_cut=False)
+
         as_before = {x for eqn in members for x in eqn.invars if isinstance(x, Var)}
         for eqn in reversed(added):
             level, name = self.level(graph, eqn), name_of(eqn)
@@ -77,11 +88,13 @@ class Lifetimes:
                 own = [
                     v for v in eqn.outvars if (_stores(eqn) or v in stored) and v not in returned
                 ]
-                spans += [Span(graph, var, _width(var), level, until) for var in own]
+                is_hoisted = graph.reuse_of(eqn.invars) > 1
+                held = (0, 0, True) if is_hoisted else (level, until)
+                spans += [Span(graph, var, _width(var), *held) for var in own]
             for x in (x for x in eqn.invars if isinstance(x, Var)):
                 is_read_once = _stores(eqn) and name not in _RENAMING
                 needed_until[x] = max(needed_until[x], level if is_read_once else until)
-                if name not in LIGHT:
+                if name not in LIGHT or (proposal.loop and name in REDUCTIONS):
                     stored.add(_renamed(graph, x))
             for x in Contraction.of(eqn).operands if name in CONTRACTIONS else ():
                 if isinstance(x.value, Var) and x.value not in as_before and _is_copied(graph, x):
@@ -110,6 +123,8 @@ class Lifetimes:
 
     def _freed(self, graph: Graph, old: Var, is_cut: bool) -> list[Span]:
         """For a moment, a piece of a split that gets copied out is there beside the whole."""
+        if old in self._hoisted:
+            return [self._hoisted[old]._replace(bytes=-_width(old))]
         eqn = graph.producer(old)
         if eqn is None or not _stores(eqn):
             return []
@@ -147,10 +162,4 @@ def _is_copied(graph: Graph, operand: Operand) -> bool:
     """Whether XLA makes a copy of an operand: a wider one, or one with its axes sorted by role."""
     if graph.reuse_of([operand.value]) == math.inf:
         return False
-    batch, summed, free = operand.roles
-    in_order = [*batch, *summed, *free] == sorted([*batch, *summed, *free]) or [
-        *batch,
-        *free,
-        *summed,
-    ] == sorted([*batch, *summed, *free])
-    return aval(operand.value).dtype.itemsize < WORKING_BYTES or not in_order
+    return aval(operand.value).dtype.itemsize < WORKING_BYTES or not operand.is_in_order

@@ -10,6 +10,10 @@ class Machine:
     seconds: Mapping[str, float]
     # The speed-up that an estimate must reach, to cover its own error.
     margin: float
+    # The same, where the joins are made once for many steps.
+    prepaid_margin: float
+    # What may be stored for one block of a loop's steps.
+    block_bytes: int
     is_cpu: bool
 
     def time(self, work: Mapping[str, float]) -> float:
@@ -23,6 +27,7 @@ CPU = Machine(
         # Each launch, and each wait for other threads or devices.
         "kernel": 3.7e-06,
         "dot": 2.4e-06,
+        "tiny_dot": 1e-9,
         "handover": 8.6e-06,
         "collective": 2e-5,
         # Each multiplication, and what some kinds cost on top.
@@ -37,12 +42,13 @@ CPU = Machine(
         "repack": 2.9e-10,
         "walk": 1.6e-10,
         "uncached": 1.2e-10,
+        "operand_transpose": 5e-10,
         "turned_left": 3.7e-10,
         "result": 5e-10,
         # Each entry, and each run of channels, that a convolution gathers.
         "patch": 1.8e-10,
         "patch_run": 4.3e-09,
-        # Each multiplication of a convolution that misses XLA's fast kernel.
+        # Each multiplication of a convolution, or of integers, that misses XLA's fast kernels.
         "plain_multiply": 1e-9,
         # Each entry of a narrow weight that is widened; more, if all of those leave the cache.
         "widen": 1e-10,
@@ -51,11 +57,14 @@ CPU = Machine(
         "mapped_byte": 5e-10,
         # Each entry of any other result.
         "copy": 4e-10,
+        "accumulate": 1.5e-10,
         "transpose": 2.8e-10,
         "wide_transpose": 2e-9,
         "elementwise": 2.1e-11,
     },
     margin=1.2,
+    prepaid_margin=1.1,
+    block_bytes=4 * 2**20,
     is_cpu=True,
 )
 
@@ -67,6 +76,8 @@ ACCELERATOR = Machine(
     | dict.fromkeys(("read", "result", "elementwise"), _PER_ELEMENT)
     | dict.fromkeys(("copy", "transpose", "wide_transpose"), 4 * _PER_ELEMENT),
     margin=2.0,
+    prepaid_margin=1.0,
+    block_bytes=16 * 2**20,
     is_cpu=False,
 )
 

@@ -20,12 +20,12 @@ FREE_SHARE = 0.2
 Symbols = tuple[Dim, ...]
 Bytes = dict[Symbols, float]
 # For each graph, the bytes that have been added at each level.
-Ledger = dict[tuple[Graph, Symbols], np.ndarray]
+Ledger = dict[tuple[Graph, Symbols, bool], np.ndarray]
 
 
 class MemoryBudget:
     def __init__(self, meter: Meter) -> None:
-        self.size = meter.size
+        self.size, self._maps = meter.size, "mapped_byte" in meter.machine.seconds
         self.peak = _peak(meter)
         self.limit = max(FREE_BYTES, FREE_SHARE * total(self.peak, self.size))
         self._ledger: Ledger = {}
@@ -34,6 +34,17 @@ class MemoryBudget:
     def excess(self, spans: Sequence[Span]) -> float:
         """How far over the budget these would take the program, or 0."""
         return max(0, total(self._spent_with(self._entered(spans)), self.size) - self.limit)
+
+    def size_of(self, spans: Sequence[Span]) -> float:
+        """The bytes that these add, if all are held at once."""
+        sizes = ((_entries(span.graph, span.like), span.bytes) for span in spans if span.bytes > 0)
+        return sum(total({symbols: count * width}, self.size) for (symbols, count), width in sizes)
+
+    def has_room_for(self, amount: float) -> bool:
+        """Whether that many more bytes are within the budget, and cost no time."""
+        amount += total(self._spent, self.size)
+        is_mapped = self._maps and amount + total(self.peak, self.size) > MAPPED_BYTES
+        return amount <= self.limit and not is_mapped
 
     def newly_mapped(self, spans: Sequence[Span]) -> float:
         """How many more bytes the system would have to map afresh at every call."""
@@ -55,7 +66,7 @@ class MemoryBudget:
         changed: Ledger = {}
         for span in spans:
             symbols, entries = _entries(span.graph, span.like)
-            key = span.graph, symbols
+            key = span.graph, symbols, span.is_hoisted
             row = changed[key] if key in changed else self._ledger.get(key, np.zeros(1)).copy()
             if len(row) <= span.last:
                 row = np.concatenate([row, np.zeros(span.last + 1)])

@@ -1,8 +1,9 @@
 """Decide on each proposal, carry it out, and record the answer."""
 
+import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
@@ -64,6 +65,7 @@ class Planner:
         self._lifetimes = Lifetimes()
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
         self._counts: Counter[str] = Counter()
+        self._scouted: dict[JaxprEqn, tuple[float, float]] | None = None
 
     def start(self, program: Graph) -> None:
         self._meters = [Meter(program, size, self.machine, program) for size in self.sizes]
@@ -71,6 +73,15 @@ class Planner:
 
     def uses(self, rule: str) -> bool:
         return rule in self.options.rules
+
+    @contextlib.contextmanager
+    def scouting(self) -> Iterator[dict[JaxprEqn, tuple[float, float]]]:
+        """Within this, nothing is decided. It notes what each gain saves and the bytes it needs."""
+        self._scouted = {}
+        try:
+            yield self._scouted
+        finally:
+            self._scouted = None
 
     def merge(
         self,
@@ -120,6 +131,14 @@ class Planner:
 
         A rule is asked once about the same members, unless it has another `question`.
         """
+        if self._scouted is not None:
+            with contextlib.suppress(Refusal):
+                offer = self._priced(graph, choices[0], propose(choices[0]))
+                if self.expects_gain(offer)[0]:
+                    spans = self._lifetimes.spans(graph, offer.members, offer.proposal)
+                    found = offer.estimate.saving, self.budget.size_of(spans)
+                    self._scouted.setdefault(offer.members[0], found)
+            return None
         if not self._first_time(rule + question, choices[0]):
             return None
         try:
@@ -145,9 +164,12 @@ class Planner:
     def offer(
         self, graph: Graph, rule: str, members: Sequence[JaxprEqn], proposal: Proposal
     ) -> Offer:
-        """With the least favourable estimate, where sizes are symbolic."""
         if self.options.policy == "always" and rule in MERGES and not self.explaining:
             return Offer(members, proposal, UNPRICED)
+        return self._priced(graph, members, proposal)
+
+    def _priced(self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal) -> Offer:
+        """With the least favourable estimate, where sizes are symbolic."""
         dims = [proposal.steps, *(dim for eqn in members for x in eqn.invars for dim in shape(x))]
         meters = self._meters[:1] if all(type(dim) is int for dim in dims) else self._meters
         first, *others = (estimate(meter.within(graph), members, proposal) for meter in meters)
@@ -157,7 +179,7 @@ class Planner:
         self, graph: Graph, rule: str, offer: Offer, was_measured: bool = False
     ) -> str | None:
         """Take what an offer needs from the budget, or say why that cannot be done."""
-        if self.options.forced and rule in MERGES:
+        if offer.proposal.is_reserved or (self.options.forced and rule in MERGES):
             return None
         spans = self._lifetimes.spans(graph, offer.members, offer.proposal)
         if excess := self.budget.excess(spans):
@@ -166,20 +188,22 @@ class Planner:
         if not was_measured and mapping > max(0, offer.estimate.saving * graph.runs):
             return "its temporary memory would cost more time than it saves"
         self.budget.spend(spans)
+        self._lifetimes.note(spans)
         return None
 
     def near_miss(self, graph: Graph, rule: str, members: Sequence[JaxprEqn], reason: str) -> None:
-        if self.explaining and self._first_time(f"near {rule}", members):
+        if self.explaining and self._scouted is None and self._first_time(f"near {rule}", members):
             self._record(graph, rule, members, reason)
 
     def expects_gain(self, offer: Offer) -> tuple[bool, str]:
         """The cost model's own answer."""
         expected, proposal = offer.estimate, offer.proposal
-        margin = 1.0 if proposal.riskless or expected.is_prepaid else self.machine.margin
+        margin = self.machine.prepaid_margin if expected.is_prepaid else self.machine.margin
+        margin = 1.0 if proposal.riskless or expected.is_free else margin
         verdict = (
             f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         )
-        if expected.speedup < margin:
+        if expected.speedup < margin or (proposal.riskless and expected.saving <= 0):
             unmeasured = "" if self.machine.is_cpu else " on a platform that we have not measured"
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."

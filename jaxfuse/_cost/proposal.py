@@ -29,6 +29,10 @@ class Proposal:
     riskless: bool = False
     # Whether XLA fuses its light operations, so that they need no launch of their own.
     is_one_pass: bool = False
+    # Whether its memory has been counted already.
+    is_reserved: bool = False
+    # Seconds that it saves elsewhere in the program.
+    credit: float = 0.0
 
     @property
     def steps(self) -> Dim:
@@ -43,6 +47,8 @@ class Estimate:
     main: JaxprEqn | None
     # Whether its joins cost next to nothing: they are packed, hoisted, or undo a split.
     is_prepaid: bool
+    # Whether nothing at all is copied for it.
+    is_free: bool = False
 
     @property
     def speedup(self) -> float:
@@ -61,7 +67,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     added = graph.added_for(proposal.replacements.values())
     removed = [*members, *proposal.also_removed]
     repeats = meter.size(proposal.steps)
-    before = repeats * sum(map(meter.within(home).seconds, removed))
+    before = proposal.credit + repeats * sum(map(meter.within(home).seconds, removed))
     after = sum(meter.seconds(eqn) / graph.reuse_of(eqn.invars) for eqn in added)
     if proposal.is_one_pass:
         launches = sum(meter.work(eqn).get("kernel", 0) for eqn in added)
@@ -84,10 +90,19 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     each_step = meter.bytes(eqn.outvars[0] for eqn in copies if graph.reuse_of(eqn.invars) == 1)
     strides = (meter.work(eqn).get("strided_multiply") for eqn in dots)
     is_hoisted = each_step * HOISTED_SHARE < copied and not any(strides)
-    is_prepaid = len(members) > 1 and (
-        is_free or (is_hoisted and results + meter.bytes(late) <= CACHE_BYTES)
+    is_prepaid = (
+        len(members) > 1
+        and name_of(members[0]) != "scan"
+        and (is_free or (is_hoisted and results + meter.bytes(late) <= CACHE_BYTES))
     )
-    return Estimate(before, after, copied, computed[-1] if computed else None, is_prepaid)
+    return Estimate(
+        before,
+        after,
+        copied,
+        computed[-1] if computed else None,
+        is_prepaid,
+        is_prepaid and is_free,
+    )
 
 
 def _stored(added: Sequence[JaxprEqn], proposal: Proposal) -> list[Atom]:

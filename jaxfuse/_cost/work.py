@@ -5,17 +5,20 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.buckets import Range
 from jaxfuse._base.compat import Atom, Dim, Jaxpr, aval, name_of
+from jaxfuse._base.options import Options
 from jaxfuse._cost.machines import Machine
 from jaxfuse._cost.widening import widened_weight
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Fact, Graph
-from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, REPEATABLE
+from jaxfuse._graph.load import Loader
+from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, LIGHT, REPEATABLE
 
 Work = dict[str, float]
 # A kernel computes this many rows and columns at once, whether or not they exist.
@@ -28,6 +31,7 @@ THREADED_ELEMENTS = 2**17
 LAST_CACHE_BYTES = 16 * 2**20
 # From 32 MiB, glibc maps a block afresh each time. We allow for the error in our guess at its size.
 MAPPED_BYTES = 30 * 2**20
+TINY_ELEMENTS = 256
 # With more channels than this in a group, a convolution is worth XLA's general kernel.
 DEPTHWISE_CHANNELS = 4
 
@@ -74,7 +78,9 @@ class Meter:
             origins: list[Hashable] = [
                 (self._is_cut_out(x), self.is_cached(x)) for x in eqn.invars if is_dot
             ]
-            origins += [self._widening(eqn), self.graph.is_nested] if is_dot else []
+            origins += (
+                [self._widening(eqn), self.graph.is_nested, self._is_tiny()] if is_dot else []
+            )
             key = eqn.primitive, *origins, *map(aval, values), *eqn.params.values()
         if key is None or key not in self._seconds:
             self._seconds[key] = self.machine.time(self.work(eqn))
@@ -122,21 +128,39 @@ class Meter:
             # Only rules make the branches that get priced, and they expect the last to be taken.
             return self._body(eqn.params["branches"][-1], 1)
         if name == "scan":
-            return {"kernel": self.size(eqn.params["length"]), "copy": elements}
+            return self._scan(eqn)
         return {"kernel": 1, "elementwise": elements}
 
-    def _body(self, jaxpr: Jaxpr, runs: int) -> Work:
-        body = Graph(jaxpr)
+    def _scan(self, eqn: JaxprEqn) -> Work:
+        """Light operations are fused into the kernels that store a carry or a slice."""
+        steps, (consts, carried) = self.size(eqn.params["length"]), compat.scan_counts(eqn)
+        work = self._body(eqn.params["jaxpr"], steps, is_fused=True)
+        sliced = [*eqn.invars[consts + carried :], *eqn.outvars[carried:]]
+        work["kernel"] += steps * (carried + len(sliced))
+        work["copy"] += sum(map(self.elements, sliced))
+        return work
+
+    def _body(self, jaxpr: Jaxpr, runs: int, is_fused: bool = False) -> Work:
+        facts = [Fact()] * len(compat.opened(jaxpr).invars)
+        body = Loader(Options()).load(jaxpr, facts, None)
         body.is_nested = True
-        values: dict[Var, Atom] = {x: body.declare(x, Fact()) for x in compat.opened(jaxpr).invars}
-        body.replay(jaxpr.eqns, values)
-        body.set_outputs(values[x] for x in compat.opened(jaxpr).outvars if isinstance(x, Var))
-        body.settle()
         total: Work = defaultdict(float, kernel=runs)
+        meter = self.within(body)
         for eqn in body.eqns:
-            for kind, amount in self.within(body).work(eqn).items():
-                total[kind] += runs * amount
+            for kind, amount in meter.work(eqn).items():
+                if kind != "kernel" or not (is_fused and name_of(eqn) in LIGHT):
+                    total[kind] += runs * amount
         return total
+
+    def _is_tiny(self) -> bool:
+        """XLA:CPU compiles a loop over very little data into one kernel, which launches nothing."""
+        graph = self.graph
+        if not self.machine.is_cpu or graph.runs == 1:
+            return False
+        if (key := ("largest", graph)) not in self._footprints:
+            values = (*graph.inputs, *(x for eqn in graph.eqns for x in eqn.outvars))
+            self._footprints[key] = max(map(self.elements, values), default=0)
+        return self._footprints[key] <= TINY_ELEMENTS
 
     def _widening(self, eqn: JaxprEqn) -> tuple[tuple[str, float], ...]:
         """XLA widens all the narrow weights of a graph before it runs any of its dots."""
@@ -176,6 +200,8 @@ class Meter:
         if depth == 1 or rows == columns == 1:
             # A plain product, which is fused with whatever uses it.
             return work | {"elementwise": results * depth}
+        if self._is_tiny():
+            return work | {"tiny_dot": 1, "stream": results * depth}
         work |= {"dot": 1, "read": left + right, "result": results}
         work["copy"] = sum(self.elements(x) for x in op.eqn.invars if self._is_cut_out(x))
         multiplies = count * depth * (_padded(rows) if rows > TILE else rows) * _padded(columns)
@@ -195,14 +221,18 @@ class Meter:
                 "patch_run": gathered / channels,
                 "thin_multiply": slow,
             }
+        turned = (self.elements(x.value) for x in op.operands if op.is_dot and not x.is_in_order)
+        work["operand_transpose"] = sum(turned)
         is_turned = rhs.storage_order[-1] == "summed"
         if rows == 1 or columns == 1:
             return work | {
                 "handover": results * depth >= THREADED_ELEMENTS,
                 "stream": results * depth,
-                "turned_stream": right * (rows == 1 and is_turned),
+                "turned_stream": right * (rows == count == 1 and is_turned),
                 "uncached_stream": right * (rows == 1 and not self.is_cached(rhs.value)),
             }
+        if op.is_dot and _lacks_an_integer_kernel(op):
+            work["plain_multiply"] = results * depth
         is_wide, is_repacked = columns > NARROW, is_turned or rows > IN_PLACE_ROWS
         return work | {
             "multiply": multiplies,
@@ -260,6 +290,12 @@ def is_out_of_order(op: Contraction) -> bool:
     rank = len(shape(op.result))
     has_kernel = 3 <= rank <= 5 and aval(op.result).dtype in ("float32", "float16", "bfloat16")
     return has_kernel and op.eqn.params["dimension_numbers"] != fast_order(rank)
+
+
+def _lacks_an_integer_kernel(op: Contraction) -> bool:
+    *operands, result = (aval(x).dtype for x in (*op.eqn.invars, op.result))
+    has_kernel = all(dtype == jnp.int8 for dtype in operands) and result == jnp.int32
+    return not has_kernel and not jnp.issubdtype(result, jnp.inexact)
 
 
 def _padded(columns: int) -> int:

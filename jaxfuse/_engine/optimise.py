@@ -13,7 +13,8 @@ from jaxfuse._base.report import Report
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine import dispatch, tuning
 from jaxfuse._engine.program import Outcome, Program
-from jaxfuse._engine.rewrite import Setting, is_contraction, rewrite
+from jaxfuse._engine.rewrite import Setting, rewrite
+from jaxfuse._graph.primitives import is_contraction
 
 
 def obstacle(source: Jaxpr) -> str | None:

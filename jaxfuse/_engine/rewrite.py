@@ -17,7 +17,7 @@ from jaxfuse._graph.bodies import CALLS, LOOPS, WITH_BODIES, Body, bodies_of, bo
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.loop import Loop, steps_of
-from jaxfuse._graph.primitives import CONTRACTIONS
+from jaxfuse._graph.primitives import is_contraction
 
 RULES = [(rule, importlib.import_module(f"jaxfuse._rules.{rule.module}")) for rule in TABLE]
 
@@ -57,6 +57,7 @@ class _Rewriter:
         self.done: dict[tuple, tuple[Jaxpr, int, int]] = {}
 
     def improve(self, graph: Graph) -> None:
+        self._run("first", graph)
         for eqn in graph.of_kind(WITH_BODIES):
             graph.refresh(eqn)
             if any(compat.contains(body.jaxpr, is_contraction) for body in bodies_of(eqn)):
@@ -85,6 +86,13 @@ class _Rewriter:
         inside = self._inside(graph, eqn, bodies[-1], hoisting=True)
         body = self._load(graph, eqn, bodies[-1].jaxpr, *inside)
         loop = Loop(graph, eqn, bodies[-1], body, self.recomputes)
+        self._run("instead", loop)
+        if loop.successors:
+            graph.settle()
+            sharding.propagate(graph)
+            for successor in loop.successors:
+                self._enter(graph, successor)
+            return
         self._run("before", loop)
         self.improve(body)
         self._run("after", loop)
@@ -152,10 +160,6 @@ class _Rewriter:
             spec = outside.spec and outside.spec[how == "sliced" :]
             facts.append(Fact(outside.path, reuse, spec))
         return sharding.inside_call(eqn, facts, graph.mesh, self.planner.options.forced)
-
-
-def is_contraction(eqn: JaxprEqn) -> bool:
-    return name_of(eqn) in CONTRACTIONS
 
 
 def checkpoints_a_loop(jaxpr: Jaxpr, differentiated: bool) -> bool:

@@ -50,6 +50,12 @@ class Operand(NamedTuple):
         return Operand(build.reshape(moved, sizes), **axes)
 
     @property
+    def is_in_order(self) -> bool:
+        """Whether a dot can read it as it lies: batch first, then each other role in one run."""
+        batch, summed, free = ([a for a in own if shape(self.value)[a] != 1] for own in self.roles)
+        return sorted([*batch, *summed, *free]) in ([*batch, *summed, *free], batch + free + summed)
+
+    @property
     def storage_order(self) -> tuple[str, ...]:
         summed_first = self.summed and self.free and self.summed[0] < self.free[0]
         return ("batch", "summed", "free") if summed_first else ("batch", "free", "summed")

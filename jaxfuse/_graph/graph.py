@@ -1,5 +1,6 @@
 """The equations of one jaxpr as a graph that rules add to and redirect."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,16 @@ from jaxfuse._graph.primitives import CUTS, REPEATABLE, VIEWS
 
 class Refusal(Exception):
     """A rewrite cannot be proved safe. The message, a sentence, goes into the report."""
+
+
+@contextlib.contextmanager
+def refusing_to_reshard() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if compat.is_sharding_error(error):
+            raise Refusal("The merged operation would need its operands resharded.") from error
+        raise
 
 
 @dataclass(frozen=True)
@@ -306,13 +317,8 @@ def new_eqn(
 def _result_types(
     primitive: Primitive, context: Any, operands: tuple[Any, ...], *params: Any
 ) -> Any:
-    try:
-        with context.manager:
-            types, effects = primitive.abstract_eval(*operands, **dict(params))
-    except Exception as error:
-        if compat.is_sharding_error(error):
-            raise Refusal("The merged operation would need its operands resharded.") from error
-        raise
+    with refusing_to_reshard(), context.manager:
+        types, effects = primitive.abstract_eval(*operands, **dict(params))
     types = types if primitive.multiple_results else [types]
     # Outside `shard_map`, JAX's rules do not track which mesh axes a value varies over.
     manual = max((x.manual_axis_type for x in operands), key=lambda kind: len(kind.varying))

@@ -1,6 +1,6 @@
 """A `scan` or a `while`, opened so that values can be moved in and out of its body."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, aval
+from jaxfuse._base.options import Options
 from jaxfuse._base.sequences import with_item
-from jaxfuse._graph.bodies import Body
+from jaxfuse._graph.bodies import Body, bodies_of
 from jaxfuse._graph.graph import Fact, Graph
+from jaxfuse._graph.load import Loader
 from jaxfuse._graph.primitives import REPEATABLE
 
 # A `while` does not say how often it runs. Low, since a wrong guess must not cost much.
@@ -19,6 +21,38 @@ ASSUMED_STEPS = 8
 
 def steps_of(eqn: JaxprEqn) -> Dim:
     return eqn.params.get("length", ASSUMED_STEPS)
+
+
+def is_plain_scan(eqn: JaxprEqn) -> bool:
+    """Whether it is a scan with several steps, all of which can be moved: they have no effects."""
+    is_scan = eqn.primitive is lax.scan_p
+    return is_scan and steps_of(eqn) not in (0, 1) and not compat.observable(eqn.effects)
+
+
+def add_scan(
+    outer: Graph,
+    like: JaxprEqn,
+    body: Graph,
+    consts: Mapping[Var, Atom],
+    initial: Mapping[Var, Atom],
+    xs: Mapping[Var, Atom],
+    **params: Any,
+) -> Sequence[Var]:
+    """The results of a new scan. Each mapping gives some of the body's inputs their operands."""
+    body.settle()
+    consts, xs = ({x: a for x, a in own.items() if body.users.get(x)} for own in (consts, xs))
+    body.inputs = [*consts, *initial, *xs]
+    params = like.params | scan_params(body, len(consts), len(initial)) | params
+    steps = (params["length"],)
+    stored = (compat.with_leading_axes(aval(x), steps) for x in body.outputs[len(initial) :])
+    results = [Var(value) for value in (*map(aval, initial), *stored)]
+    operands = [outer.current(a) for own in (consts, initial, xs) for a in own.values()]
+    return outer.add(like.replace(operands, results, params=params, effects=body.effects))
+
+
+def scan_params(body: Graph, consts: int, carried: int) -> dict[str, Any]:
+    xs, ys = len(body.inputs) - consts - carried, len(body.outputs) - carried
+    return compat.scan_arity(consts, carried, xs, ys) | {"jaxpr": body.to_jaxpr()}
 
 
 @dataclass(eq=False)
@@ -46,6 +80,20 @@ class Loop:
         self.ys = list(eqn.outvars[len(carried) :])
         # Values of the body that are offered for every step. The loop stores those that get used.
         self.histories: dict[Var, Atom] = {}
+        # The loops that a rule has put in its place.
+        self.successors: Sequence[JaxprEqn] = ()
+
+    @staticmethod
+    def opened(outer: Graph, eqn: JaxprEqn, options: Options) -> "Loop":
+        """To make other scans from. Nothing is known about its body's inputs."""
+        outer.refresh(eqn)
+        (opened,) = bodies_of(eqn)
+        body = Loader(options).load(opened.jaxpr, [Fact()] * len(eqn.invars), None)
+        return Loop(outer, eqn, opened, body, recomputes=False)
+
+    @property
+    def initial(self) -> dict[Var, Atom]:
+        return {carry.inner: carry.initial for carry in self.carries}
 
     @property
     def is_scan(self) -> bool:
@@ -107,9 +155,13 @@ class Loop:
         self.body.set_outputs(with_item(self.body.outputs, index))
         self.store_histories()
 
-    def scan_params(self, body: Graph, consts: int, carried: int) -> dict[str, Any]:
-        xs, ys = len(body.inputs) - consts - carried, len(body.outputs) - carried
-        return compat.scan_arity(consts, carried, xs, ys) | {"jaxpr": body.to_jaxpr()}
+    def drop_outputs(self, ys: Collection[Var]) -> None:
+        """Remove stored outputs that are now computed outside."""
+        count, outputs = len(self.carries), self.body.outputs
+        kept = {y: x for y, x in zip(self.ys, outputs[count:]) if y not in ys}
+        self.ys = list(kept)
+        self.body.set_outputs([*outputs[:count], *kept.values()])
+        self.store_histories()
 
     def close(self, condition: Any = None) -> None:
         """Put the body back into its equation. A `while` also needs its condition."""
@@ -121,7 +173,7 @@ class Loop:
         self.body.inputs = [*consts, *(carry.inner for carry in self.carries), *xs]
         operands = [*consts.values(), *(carry.initial for carry in self.carries), *xs.values()]
         if self.is_scan:
-            params = self.scan_params(self.body, len(consts), len(self.carries))
+            params = scan_params(self.body, len(consts), len(self.carries))
         else:
             operands = [*self.eqn.invars[: self.eqn.params["cond_nconsts"]], *operands]
             params = {"cond_jaxpr": condition, "body_jaxpr": self.body.to_jaxpr()}

@@ -1,5 +1,8 @@
 """What we know about primitives, by name. Any other passes through untouched."""
 
+from jax.extend.core import JaxprEqn
+from jaxfuse._base.compat import name_of
+
 CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated"})
 
 # Each entry of the result depends on the same entry of each operand, and on nothing else.
@@ -11,6 +14,14 @@ ELEMENTWISE = frozenset(
     min mul ne neg nextafter not one_minus_square or polygamma population_count pow pvary real
     reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
     sign sin sinh sqrt square sub tan tanh xor zeta
+    """.split()  # noqa: SIM905
+)
+
+# Those that take a processor one instruction or so.
+ARITHMETIC = frozenset(
+    """
+    abs add add_any and convert_element_type eq ge gt integer_pow le lt max min mul ne neg not
+    one_minus_square or pvary select_n square sub
     """.split()  # noqa: SIM905
 )
 
@@ -29,3 +40,7 @@ IDENTITIES = frozenset({"stop_gradient", "name"})
 LIGHT = ELEMENTWISE | REDUCTIONS | JOINS | CUTS | VIEWS | INDEXING | IDENTITIES
 # Equal operands give equal results, so one copy may stand in for another, anywhere.
 REPEATABLE = LIGHT | CONTRACTIONS
+
+
+def is_contraction(eqn: JaxprEqn) -> bool:
+    return name_of(eqn) in CONTRACTIONS

@@ -8,31 +8,56 @@ import jax
 from jax.extend.core import Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval
+from jaxfuse._graph import sharding
 from jaxfuse._graph.builder import Builder
-from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.graph import Graph, refusing_to_reshard
 
 
 def splice(
     build: Builder, fn: Callable[..., Any], *operands: Atom, **static: Hashable
 ) -> list[Atom]:
     """The results of `fn(*operands, **static)`. Only `lax` keeps them free of nested calls."""
-    types = tuple(map(aval, operands))
-    jaxpr = _traced(fn, types, build.like.ctx, jax.config.jax_enable_x64, **static)
+    graph, types = build.graph, tuple(map(aval, operands))
+    # JAX tracks the mesh axes that a value varies over only while it traces a `shard_map`.
+    varying = max((x.manual_axis_type for x in types), key=lambda kind: len(kind.varying))
+    types = tuple(map(compat.unvarying, types))
+    with refusing_to_reshard():
+        jaxpr = _traced(fn, types, build.like.ctx, jax.config.jax_enable_x64, **static)
     values: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
-    eqns = (eqn.replace(source_info=build.like.source_info) for eqn in jaxpr.eqns)
-    build.graph.replay(eqns, values)
+
+    def vary(x: Atom) -> Atom:
+        if aval(x).manual_axis_type == varying:
+            return x
+        return graph.add(compat.made_to_vary(build.like, x, varying))[0]
+
+    for eqn in jaxpr.eqns:
+        if varying.varying:
+            own = (values[x] if isinstance(x, Var) else x for x in eqn.invars)
+            results = build.emit_all(eqn.primitive, [*map(vary, own)], **eqn.params)
+            values.update(zip(eqn.outvars, results))
+            continue
+        graph.replay([eqn.replace(source_info=build.like.source_info)], values)
+        if graph.mesh is not None and values[eqn.outvars[0]] not in graph.specs:
+            sharding.propagate_forward(graph, graph.source(values[eqn.outvars[0]]))
     return [values[x] if isinstance(x, Var) else x for x in jaxpr.outvars]
 
 
-def can_splice(graph: Graph, values: Sequence[Atom]) -> bool:
-    """Whether each lies whole on one device, and has sizes that Python can count with."""
-    return graph.mesh is None and all(
-        isinstance(x, Var)
-        and not any(graph.spec(x) or ())
-        and not aval(x).manual_axis_type.varying
-        and all(isinstance(dim, int) and dim > 0 for dim in aval(x).shape)
-        for x in values
-    )
+def can_splice(graph: Graph, values: Sequence[Atom], whole: Sequence[int] | None = None) -> bool:
+    """Whether each has sizes that Python can count with, and is not sharded along `whole`.
+
+    By default each must be the same on every device, so that anything may be done with it, in a
+    branch or a loop too.
+    """
+
+    def fits(x: Atom) -> bool:
+        spec = graph.spec(x)
+        if not isinstance(x, Var) or spec is None:
+            return False
+        spread = [*spec, aval(x).manual_axis_type.varying]
+        is_whole = not any(spread if whole is None else [spec[axis] for axis in whole])
+        return is_whole and all(isinstance(dim, int) and dim > 0 for dim in aval(x).shape)
+
+    return all(map(fits, values))
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,7 +23,8 @@ def apply(graph: Graph, planner: Planner) -> None:
     if graph.is_nested and planner.machine.is_cpu:
         for eqn in graph.of_kind(["conv_general_dilated"]):
             graph.refresh(eqn)
-            if is_out_of_order(Contraction.of(eqn)) and can_splice(graph, eqn.invars):
+            is_free = can_splice(graph, eqn.invars, whole=()) and not eqn.params["out_sharding"]
+            if is_free and is_out_of_order(Contraction.of(eqn)):
                 planner.rewrite(graph, "convolution", [eqn], functools.partial(_propose, graph))
 
 

@@ -45,8 +45,16 @@ def apply(graph: Graph, planner: Planner) -> None:
         graph.refresh(eqn)
         values = (*eqn.invars, *eqn.outvars)
         is_real = all(jnp.issubdtype(aval(x).dtype, jnp.floating) for x in values)
-        if is_real and can_splice(graph, values) and is_depthwise(Contraction.of(eqn)):
+        if is_real and is_depthwise(Contraction.of(eqn)) and _stays_on_its_device(graph, eqn):
             planner.rewrite(graph, "depthwise", [eqn], functools.partial(_propose, graph))
+
+
+def _stays_on_its_device(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Only a batch may be sharded, unless it is summed over."""
+    image, kernel, result = eqn.params["dimension_numbers"]
+    skip = eqn.params["batch_group_count"] == 1
+    axes = zip((*eqn.invars, *eqn.outvars), (image[skip:], kernel, result[skip:]))
+    return all(can_splice(graph, [value], whole) for value, whole in axes)
 
 
 def _propose(graph: Graph, members: Sequence[JaxprEqn]) -> Proposal:

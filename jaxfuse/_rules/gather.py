@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import Atom, aval
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
@@ -32,16 +32,27 @@ def apply(graph: Graph, planner: Planner) -> None:
 def _parts(graph: Graph, op: Contraction) -> Sequence[Atom]:
     """What lies side by side in the rows of `rows @ matrix`, if the dot has that form."""
     rows, matrix = op.operands
-    last, values = len(shape(rows.value)) - 1, (*op.eqn.invars, op.result)
+    last = len(shape(rows.value)) - 1
     if rows.batch or rows.summed != (last,) or len(matrix.free) != 1:
         return ()
     dtype = aval(op.result).dtype
-    if not jnp.issubdtype(dtype, jnp.floating) or not can_splice(graph, values):
+    is_plain = can_splice(graph, [matrix.value]) and op.eqn.params["out_sharding"] is None
+    is_plain = is_plain and can_splice(graph, [rows.value, op.result], whole=(-1,))
+    # A weight's gradient would still need the rows, and all their memory.
+    users = graph.users.get(rows.value, ()) if isinstance(rows.value, Var) else ()
+    is_dropped = all(_multiplies_rows(user, rows) for user in users)
+    if not (is_plain and is_dropped and jnp.issubdtype(dtype, jnp.floating)):
         return ()
     join = graph.producer(rows.value, "concatenate")
     # The products of the parts are added in the type of the result.
     has_room = dtype.itemsize >= 4 and not hasattr(op.eqn.params["precision"], "accumulation_type")
     return join.invars if join and join.params["dimension"] == last and has_room else [rows.value]
+
+
+def _multiplies_rows(user: JaxprEqn | None, rows: Operand) -> bool:
+    return bool(
+        user and name_of(user) == "dot_general" and Contraction.of(user).operands[0] == rows
+    )
 
 
 def _lookup(graph: Graph, part: Atom) -> JaxprEqn | None:

@@ -1,9 +1,10 @@
-"""The "hoist" rule, first part: joins and dots of loop constants are done before the loop."""
+"""The "hoist" rule: joins and dots of loop constants are done before the loop."""
 
+import functools
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn
-from jaxfuse._cost.planner import Planner
+from jaxfuse._cost.planner import Offer, Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS
@@ -17,13 +18,21 @@ def apply(loop: Loop, planner: Planner) -> None:
     if not members:
         return
 
-    def propose(members: Sequence[JaxprEqn]) -> Proposal:
+    def propose(is_reserved: bool, members: Sequence[JaxprEqn]) -> Proposal:
         results = [var for eqn in members for var in eqn.outvars]
         replacements = dict(zip(results, loop.before_loop(results)))
         others = set(loop.body.ancestors(results)).difference(members)
         inputs = sorted(others, key=loop.body.position.__getitem__)
-        return Proposal(replacements, inputs, loop, riskless=True)
+        return Proposal(replacements, inputs, loop, riskless=True, is_reserved=is_reserved)
 
-    if offer := planner.choose(loop.outer, "hoist", [members], propose, loop.body):
-        for inner, value in offer.proposal.replacements.items():
-            loop.feed(inner, value, sliced=False)
+    def choose(members: Sequence[JaxprEqn], is_reserved: bool) -> Offer | None:
+        offering = functools.partial(propose, is_reserved)
+        return planner.choose(loop.outer, "hoist", [members], offering, loop.body, f"{is_reserved}")
+
+    offer = choose(members, False)
+    # Other rewrites were priced on the promise that what they add to constants leaves the loop.
+    promised = [eqn for eqn in members if any(map(loop.body.is_wanted, eqn.outvars))]
+    if offer is None and promised and not planner.options.forced:
+        offer = choose(promised, True)
+    for inner, value in offer.proposal.replacements.items() if offer else ():
+        loop.feed(inner, value, sliced=False)

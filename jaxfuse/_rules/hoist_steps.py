@@ -1,16 +1,18 @@
-"""The "hoist" rule, second part: a dot that no carry feeds is done for all steps at once."""
+"""The "hoist" rule: a dot that no carry feeds is done for all steps at once."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom, name_of
+from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
-from jaxfuse._graph.graph import Graph
-from jaxfuse._graph.loop import Carry, Loop
+from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.loop import Carry, Loop, add_scan
 from jaxfuse._graph.primitives import LIGHT
 
 
@@ -40,18 +42,60 @@ def apply(loop: Loop, planner: Planner) -> None:
         result = build.move_axis(op.emit(build, lhs, rhs, new_axis=axis), axis, 0)
         return Proposal({op.result: result}, loop=loop)
 
+    def is_foreseeable(x: Atom) -> bool:
+        return not isinstance(x, Var) or x in foreseeable or x in loop.xs
+
+    def hoist(eqn: JaxprEqn) -> bool:
+        offer = planner.choose(loop.outer, "hoist", [[eqn]], propose, loop.body)
+        for inner, value in offer.proposal.replacements.items() if offer else ():
+            loop.feed(inner, value, sliced=True)
+        return offer is not None
+
     for eqn in loop.body.of_kind(LIGHT | {"dot_general"}):
         loop.body.refresh(eqn)
         if eqn.outvars[0] in invariant:
             continue
-        if not all(x in foreseeable or x in loop.xs for x in eqn.invars if isinstance(x, Var)):
-            continue
         if name_of(eqn) in LIGHT:
-            foreseeable.update(eqn.outvars)
-        elif Contraction.of(eqn).mergeable:
-            offer = planner.choose(loop.outer, "hoist", [[eqn]], propose, loop.body)
-            for inner, value in offer.proposal.replacements.items() if offer else ():
-                loop.feed(inner, value, sliced=True)
+            foreseeable.update(eqn.outvars if all(map(is_foreseeable, eqn.invars)) else ())
+        elif not Contraction.of(eqn).mergeable:
+            continue
+        elif all(map(is_foreseeable, eqn.invars)):
+            hoist(eqn)
+        elif halves := _halves(loop.body, Contraction.of(eqn), is_foreseeable, invariant):
+            early, total = halves
+            if hoist(early):
+                loop.body.redirect({eqn.outvars[0]: total})
+
+
+def _halves(
+    body: Graph, op: Contraction, is_foreseeable: Callable[[Atom], bool], invariant: set[Var]
+) -> tuple[JaxprEqn, Atom] | None:
+    """For `concatenate([x, h]) @ w`: a dot on `x` alone, and the sum that gives the same result."""
+    build, dtype = Builder(body, op.eqn), aval(op.result).dtype
+    # The halves are added in the type of the result.
+    if dtype.itemsize < 4 or not op.is_symmetric or op.is_sharded(body):
+        return None
+    for side, (rows, weight) in enumerate([op.operands, op.operands[::-1]]):
+        join = body.producer(rows.value, "concatenate")
+        if not join or weight.value not in invariant or (join.params["dimension"],) != rows.summed:
+            continue
+        runs = [list(run) for _, run in itertools.groupby(join.invars, is_foreseeable)]
+        if len(runs) != 2:
+            continue
+        try:
+            parts = [build.join(run, *rows.summed) for run in runs]
+        except Refusal:
+            return None
+        blocks = build.split(
+            weight.value, [shape(x)[rows.summed[0]] for x in parts], *weight.summed
+        )
+        pairs = zip(map(rows.holding, parts), map(weight.holding, blocks))
+        products = [op.emit(build, *pair[:: -1 if side else 1]) for pair in pairs]
+        invariant.update(x for x in blocks if isinstance(x, Var))
+        return body.source(products[not is_foreseeable(runs[0][0])]), build.apply(
+            lax.add, *products
+        )
+    return None
 
 
 def _counters(loop: Loop) -> dict[Carry, Atom]:
@@ -72,16 +116,12 @@ def _for_all_steps(loop: Loop, counters: dict[Carry, Atom], value: Var) -> Atom:
     if value in loop.xs:
         return loop.outer.current(loop.xs[value])
     eqns = loop.body.ancestors([*counters.values(), value])
-    used = {x for eqn in eqns for x in eqn.invars if isinstance(x, Var)}
-    consts, xs = ({x: a for x, a in d.items() if x in used} for d in (loop.consts, loop.xs))
+    initial = {carry.inner: carry.initial for carry in counters}
     prelude = Graph(loop.body.like)
-    prelude.inputs = [*consts, *(carry.inner for carry in counters), *xs]
-    values: dict[Var, Atom] = {var: var for var in prelude.inputs}
+    values: dict[Var, Atom] = {var: var for var in (*loop.consts, *initial, *loop.xs)}
     prelude.replay(eqns, values)
     prelude.set_outputs(values[x] for x in (*counters.values(), value) if isinstance(x, Var))
     prelude.effects = frozenset()
-    params = loop.eqn.params | loop.scan_params(prelude, len(consts), len(counters))
-    operands = [*consts.values(), *(carry.initial for carry in counters), *xs.values()]
-    results = [*(Var(carry.final.aval) for carry in counters), loop.for_all_steps(value)]
-    eqn = loop.eqn.replace(operands, results, params=params, effects=frozenset())
-    return loop.outer.add(eqn)[-1]
+    result = add_scan(loop.outer, loop.eqn, prelude, loop.consts, initial, loop.xs)[-1]
+    loop.outer.specs[result] = loop.outer.specs[loop.for_all_steps(value)]
+    return result

@@ -1,18 +1,20 @@
-"""The "hoist" rule, third part: dots that are summed step by step become one, after the loop."""
+"""The "hoist" rule: dots that are summed step by step become one, after the loop."""
 
 import math
 from collections.abc import Sequence
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand
+from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.loop import Carry, Loop
+from jaxfuse._rules import joining
 from jaxfuse._rules import sum as sum_rule
-from jaxfuse._rules.terms import SUMS, Term, read_sum, write_sum
+from jaxfuse._rules.terms import SUMS, Term, dot_behind, read_sum, write_sum
 
 
 def apply(loop: Loop, planner: Planner) -> None:
@@ -31,6 +33,9 @@ def _sink(loop: Loop, planner: Planner, carry: Carry, after: Atom) -> None:
         return
     found = read_sum(body, root)
     terms = [term for term in found.terms if term.value is not carry.inner or term.negative]
+    cut, piece = _accumulated_cut(body, terms), terms[0].value if terms else None
+    if cut is not None:
+        terms = [Term(cut.invars[0], terms[0].negative, *dot_behind(body, cut.invars[0]))]
     members = [term.op.eqn for term in terms if term.op and term.op.is_dot]
     if len(terms) == len(found.terms) or not members:
         return
@@ -43,13 +48,28 @@ def _sink(loop: Loop, planner: Planner, carry: Carry, after: Atom) -> None:
         build, first = Builder(outer, members[0]), terms[0]
         operands = _for_all_steps(loop, build, terms)
         start = [] if _is_zero(loop, carry.initial) else [Term(carry.initial, False)]
-        dots = Term(first.finish(build, operands, is_whole_sum=not start), first.negative)
+        value = first.finish(build, operands, is_whole_sum=not start)
+        if cut is not None:
+            value = build.emit_all(cut.primitive, [value], **cut.params)[cut.outvars.index(piece)]
+        dots = Term(value, first.negative)
         total = write_sum(Builder(outer, root), [*start, dots], aval(carry.final).dtype)
-        return Proposal({carry.final: total}, found.additions, loop)
+        entries = joining.elements(planner, first.value) * planner.sizes[0](loop.steps)
+        credit = planner.machine.time({"accumulate": entries})
+        return Proposal({carry.final: total}, found.additions, loop, credit=credit)
 
-    if offer := planner.choose(outer, "hoist", [members], propose, body, question="sink"):
+    if offer := planner.choose(
+        outer, "hoist", [members], propose, body, question=f"sink {id(carry)}"
+    ):
         outer.redirect(offer.proposal.replacements)
         loop.drop(carry)
+
+
+def _accumulated_cut(body: Graph, terms: Sequence[Term]) -> JaxprEqn | None:
+    """The split that hands each running sum its piece, as for a weight that is joined in a loop."""
+    cut = body.producer(terms[0].value, "split") if len(terms) == 1 else None
+    users = (user for piece in (cut.outvars if cut else ()) for user in body.users.get(piece, ()))
+    is_summed = (u and name_of(u) in SUMS and body.users[u.outvars[0]] == [None] for u in users)
+    return cut if all(is_summed) else None
 
 
 def _for_all_steps(loop: Loop, build: Builder, terms: Sequence[Term]) -> list[Operand]:

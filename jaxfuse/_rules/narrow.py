@@ -19,7 +19,7 @@ from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction
-from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import joining
 
@@ -27,7 +27,7 @@ from jaxfuse._rules import joining
 def apply(graph: Graph, planner: Planner) -> None:
     for op in joining.contractions(graph) if planner.machine.is_cpu else ():
         weight = widening.widened_weight(graph, op)
-        if weight is None or not can_splice(graph, [*op.eqn.invars, op.result]):
+        if weight is None or not can_splice(graph, op.eqn.invars, whole=()):
             continue
         # A weight that is widened once for several dots would be widened for each.
         is_alone = all(graph.sole_user(step.outvars[0]) for step in weight.steps)
@@ -44,6 +44,8 @@ def _propose(graph: Graph, steps: Sequence[JaxprEqn], members: Sequence[JaxprEqn
     product = op.emit(build, *op.operands, dtype=wide)
     if widening.widened_weight(graph, Contraction.of(graph.source(product))) is None:
         return Proposal({op.result: build.cast(product, dtype)})
+    if not can_splice(graph, [*op.eqn.invars, op.result]):
+        raise Refusal("Widening it in a branch would make devices wait for each other.")
     eqns = [*steps, graph.source(product)]
     made = {eqn.outvars[0] for eqn in eqns}
     used = (x for eqn in eqns for x in eqn.invars if isinstance(x, Var) and x not in made)

@@ -1,8 +1,6 @@
 """The "select" rule: where only a slice of a dot's result is used, only that is computed."""
 
 import functools
-import heapq
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,14 +13,8 @@ from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Graph
-from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
-from jaxfuse._graph.sharding import axis_labels
 from jaxfuse._graph.splice import can_splice, splice
-
-# Each entry along an axis that these keep comes from the same entry of the operands.
-PASSING = (ELEMENTWISE - {"pvary"}) | REDUCTIONS | VIEWS | {"dot_general"}
-# For each equation, the axis of its result that is cut, and that of each operand, if any.
-Region = dict[JaxprEqn, tuple[int, Sequence[int | None]]]
+from jaxfuse._rules import along
 
 
 class Window(NamedTuple):
@@ -40,7 +32,7 @@ def apply(graph: Graph, planner: Planner) -> None:
     for eqn in reversed(graph.of_kind(["slice", "dynamic_slice", "split"])):
         if graph.sole_user(eqn.invars[0]) is None or not (window := _window(graph, eqn)):
             continue
-        region = _region(graph, window)
+        region = along.region(graph, eqn.invars[0], window.axis)
         dots = [each for each in region if name_of(each) == "dot_general"]
         if dots and gone.isdisjoint(region):
             propose = functools.partial(_propose, graph, window, region)
@@ -50,7 +42,11 @@ def apply(graph: Graph, planner: Planner) -> None:
 
 def _window(graph: Graph, eqn: JaxprEqn) -> Window | None:
     used = [var for var in eqn.outvars if graph.users.get(var)]
-    if len(used) != 1 or not can_splice(graph, [eqn.invars[0], *used]) or not shape(used[0]):
+    if (
+        len(used) != 1
+        or not can_splice(graph, [eqn.invars[0], *used], whole=())
+        or not shape(used[0])
+    ):
         return None
     whole, part = shape(eqn.invars[0]), shape(used[0])
     axis = max(range(len(whole)), key=lambda a: whole[a] / part[a])
@@ -63,67 +59,20 @@ def _window(graph: Graph, eqn: JaxprEqn) -> Window | None:
     return Window(eqn, used[0], axis, start if hasattr(start, "aval") else int(start), part[axis])
 
 
-def _region(graph: Graph, window: Window) -> Region:
-    """The equations of whose results nothing but the window is used, from the last to the first."""
-    region: Region = {}
-    claims: dict[Var, list[int | None]] = defaultdict(list)
-    queue: list[int] = []
-
-    def claim(value: Atom, axis: int | None) -> None:
-        eqn = graph.producer(value, *PASSING)
-        if isinstance(value, Var) and eqn in graph.position:
-            if value not in claims:
-                heapq.heappush(queue, -graph.position[eqn])
-            claims[value].append(axis)
-
-    claim(window.eqn.invars[0], window.axis)
-    while queue:
-        eqn = graph.eqns[-heapq.heappop(queue)]
-        axes = claims[result := eqn.outvars[0]]
-        if axes[0] is None or axes != [axes[0]] * len(graph.users[result]):
-            continue
-        if (sources := _sources(graph, eqn, axes[0])) is not None:
-            region[eqn] = axes[0], sources
-            for value, axis in zip(eqn.invars, sources):
-                claim(value, axis)
-    return region
-
-
-def _sources(graph: Graph, eqn: JaxprEqn, axis: int) -> list[int | None] | None:
-    """The axis of each operand that runs along `axis` of the result."""
-    arrays = [x for x in eqn.invars if shape(x)]
-    labels = axis_labels(graph, eqn) if can_splice(graph, arrays) else None
-    if labels is None or eqn.params.get("out_sharding") is not None:
-        return None
-    wanted = labels[-1][axis], shape(eqn.outvars[0])[axis]
-    sources = [
-        next((a for a, found in enumerate(zip(own, shape(x))) if found == wanted), None)
-        for x, own in zip(eqn.invars, labels)
-    ]
-    is_lost = all(a is None for a in sources) and name_of(eqn) != "broadcast_in_dim"
-    return None if is_lost else sources
-
-
-def _propose(graph: Graph, window: Window, region: Region, members: Sequence[JaxprEqn]) -> Proposal:
-    made: dict[Var, Atom] = {}
-
+def _propose(
+    graph: Graph, window: Window, region: along.Region, members: Sequence[JaxprEqn]
+) -> Proposal:
     def cut(value: Atom, axis: int | None) -> Atom:
         if axis is None or not isinstance(value, Var):
             return value
-        if value in made:
-            return made[value]
         build, size = Builder(graph, window.eqn), window.size
         if isinstance(start := window.start, int):
             bounds = {"start_index": start, "limit_index": start + size, "axis": axis}
             return splice(build, lax.slice_in_dim, value, **bounds)[0]
         return splice(build, _dynamic_slice, value, start, size=size, axis=axis)[0]
 
-    for eqn, (axis, sources) in reversed(region.items()):
-        sizes = with_item(shape(eqn.outvars[0]), axis, window.size)
-        params = {k: sizes if k in ("shape", "new_sizes") else v for k, v in eqn.params.items()}
-        operands = map(cut, eqn.invars, sources)
-        made[eqn.outvars[0]] = Builder(graph, eqn).emit(eqn.primitive, *operands, **params)
-    rest = _other_axes(graph, window, cut(window.eqn.invars[0], window.axis))
+    made = along.on_a_part(graph, dict(reversed(region.items())), window.size, cut)
+    rest = _other_axes(graph, window, made[next(iter(region)).outvars[0]])
     return Proposal({window.result: rest}, [eqn for eqn in region if eqn not in members])
 
 

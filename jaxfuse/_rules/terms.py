@@ -73,7 +73,7 @@ def read_sum(graph: Graph, root: JaxprEqn) -> Sum:
         return eqn if eqn and is_inner and eqn.ctx is root.ctx and shape(value) == size else None
 
     def term(value: Atom, negative: bool) -> Term:
-        op, steps = _dot_behind(graph, value) if shape(value) == size else (None, [])
+        op, steps = dot_behind(graph, value) if shape(value) == size else (None, [])
         return Term(value, negative, op, steps)
 
     def signed(eqn: JaxprEqn, negative: bool) -> list[tuple[Atom, bool]]:
@@ -144,7 +144,7 @@ def write_sum(build: Builder, terms: Iterable[Term], dtype: Any) -> Atom:
     return build.cast(total, dtype)
 
 
-def _dot_behind(graph: Graph, value: Atom) -> tuple[Contraction | None, list[JaxprEqn]]:
+def dot_behind(graph: Graph, value: Atom) -> tuple[Contraction | None, list[JaxprEqn]]:
     steps: list[JaxprEqn] = []
     while graph.sole_user(value) is not None and (eqn := graph.producer(value)):
         if name_of(eqn) in CONTRACTIONS:

@@ -24,8 +24,9 @@ from jaxfuse._base.options import Options
 from jaxfuse._engine.bucketed import Axes
 from jaxfuse._engine.optimise import obstacle, optimise
 from jaxfuse._engine.program import Program
-from jaxfuse._engine.rewrite import Setting, checkpoints_a_loop, is_contraction
+from jaxfuse._engine.rewrite import Setting, checkpoints_a_loop
 from jaxfuse._graph.load import DERIVED_CALL, OUR_CALL
+from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._transform import refs, setting
 
 _suspended = contextvars.ContextVar("jaxfuse_suspended", default=False)

@@ -12,6 +12,7 @@ from jax.experimental import xla_metadata
 from jax.extend import core, linear_util
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval as pe
+from jaxfuse._base.compat.names import NAMES
 from jaxfuse._base.compat.rules import register_call_rules
 
 Atom = Var | Literal
@@ -101,6 +102,19 @@ def tagged(eqn: JaxprEqn, tags: Mapping[str, Any]) -> Any:
     """The context of an equation, with more tags for the compiler."""
     with eqn.ctx.manager, xla_metadata.set_xla_metadata(**tags):
         return core.new_jaxpr_eqn([], [], eqn.primitive, {}, set()).ctx
+
+
+def unvarying(value: Any) -> Any:
+    return value.update(manual_axis_type=value.manual_axis_type.update(varying=frozenset()))
+
+
+def made_to_vary(like: JaxprEqn, x: Atom, kind: Any) -> JaxprEqn:
+    """An equation that gives `x` the mesh axes of `kind` to vary over."""
+    (pvary,) = (primitive for primitive, name in NAMES.items() if name == "pvary")
+    params = {"axes": tuple(sorted(kind.varying - aval(x).manual_axis_type.varying))}
+    placed = aval(x).sharding.update(mesh=aval(like.outvars[0]).sharding.mesh)
+    result = Var(aval(x).update(sharding=placed, manual_axis_type=kind))
+    return like.replace([x], [result], pvary, params, frozenset())
 
 
 def holding(var: Var, constant: Any) -> JaxprEqn:

@@ -1,0 +1,118 @@
+"""The "pieces" rule: a huge value between two dots is made and used up a piece at a time.
+
+Attention's scores are such a value. Whole, they need memory that the system maps at every call.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
+from jaxfuse._base.sequences import with_item
+from jaxfuse._cost.planner import Planner
+from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.graph import Fact, Graph
+from jaxfuse._graph.splice import can_splice, splice
+from jaxfuse._rules import along
+
+# A loop costs threads some of their work, which only the mapping of fresh memory outweighs.
+LEAST_BYTES, PIECE_BYTES = 40 * 2**20, 10 * 2**20
+# The last dot's result is at most this part of the huge value.
+LEAST_SHRINKING = 4
+
+
+class Chain(NamedTuple):
+    # From the first equation to the last, which alone makes a value that is used elsewhere.
+    region: along.Region
+    huge: Var
+    count: int
+
+
+def apply(graph: Graph, planner: Planner) -> None:
+    gone: set[JaxprEqn] = set()
+    for last in graph.of_kind(["dot_general"]) if planner.machine.is_cpu else ():
+        huge = max(last.invars, key=_bytes)
+        if _bytes(huge) < max(LEAST_BYTES, LEAST_SHRINKING * _bytes(last.outvars[0])):
+            continue
+        chains = (_chain(graph, last, huge, axis) for axis in range(len(shape(last.outvars[0]))))
+        chain = next(filter(None, chains), None)
+        if chain and gone.isdisjoint(chain.region):
+            dots = [eqn for eqn in chain.region if name_of(eqn) == "dot_general"]
+            if planner.rewrite(
+                graph, "pieces", dots, functools.partial(_propose, graph, planner, chain)
+            ):
+                gone.update(chain.region)
+
+
+def _bytes(value: Atom) -> int:
+    """Nothing, where a size is symbolic."""
+    entries = math.prod(dim if isinstance(dim, int) else 0 for dim in shape(value))
+    return entries * max(4, aval(value).dtype.itemsize)
+
+
+def _chain(graph: Graph, last: JaxprEqn, huge: Atom, axis: int) -> Chain | None:
+    """All that makes the huge operand of `last` from smaller values, cut along a result's axis."""
+    size = shape(last.outvars[0])[axis]
+    counts = (n for n in range(2, size + 1) if size % n == 0 and _bytes(huge) <= n * PIECE_BYTES)
+    count = next(counts, None)
+
+    def enters(eqn: JaxprEqn) -> bool:
+        is_large = LEAST_SHRINKING * max(map(_bytes, (*eqn.invars, *eqn.outvars))) > _bytes(huge)
+        return is_large or name_of(eqn) != "dot_general"
+
+    if count is None or not isinstance(huge, Var):
+        return None
+    region = dict(reversed(along.region(graph, last.outvars[0], axis, enters).items()))
+    made = {eqn.outvars[0] for eqn in region}
+    inputs = [x for eqn in region for x in eqn.invars if isinstance(x, Var) and x not in made]
+    has_huge_input = any(LEAST_SHRINKING * _bytes(x) > _bytes(huge) for x in inputs)
+    has_first_dot = sum(name_of(eqn) == "dot_general" for eqn in region) > 1
+    is_plain = can_splice(graph, [*inputs, *made])
+    return Chain(region, huge, count) if has_first_dot and is_plain and not has_huge_input else None
+
+
+def _propose(graph: Graph, planner: Planner, chain: Chain, members: Sequence[JaxprEqn]) -> Proposal:
+    last, (axis, _) = list(chain.region.items())[-1]
+    size, piece = shape(last.outvars[0])[axis] // chain.count, Graph(compat.opened(graph.like))
+    inputs: dict[tuple[Atom, int | None], Var] = {}
+
+    def cut(value: Atom, axis: int | None) -> Atom:
+        if isinstance(value, Var) and (value, axis) not in inputs:
+            sizes = shape(value) if axis is None else with_item(shape(value), axis, size)
+            inputs[value, axis] = piece.new_input(aval(value).update(shape=sizes), Fact())
+        return inputs[value, axis] if isinstance(value, Var) else value
+
+    piece.set_outputs([along.on_a_part(piece, chain.region, size, cut)[last.outvars[0]]])
+    piece.effects = frozenset()
+    operands = (graph.current(value) for value, _ in inputs)
+    static = {"piece": piece.to_jaxpr(), "axes": tuple(axis for _, axis in inputs)}
+    (result,) = splice(
+        Builder(graph, last), _in_pieces, *operands, axis=axis, count=chain.count, **static
+    )
+    credit = planner.machine.time({"mapped_byte": _bytes(chain.huge)}) / graph.runs
+    others = [eqn for eqn in chain.region if eqn not in members]
+    return Proposal({last.outvars[0]: result}, others, credit=credit)
+
+
+def _in_pieces(
+    *operands: jax.Array, piece: Jaxpr, axes: Sequence[int | None], axis: int, count: int
+) -> jax.Array:
+    (part,) = (var.aval for var in piece.outvars)
+
+    def step(carry: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple[jax.Array, ...], None]:
+        (start, whole), size = carry, part.shape[axis]
+        cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        parts = (x if a is None else cut(x, start, size, a) for x, a in zip(operands, axes))
+        (result,) = compat.evaluate(piece, *parts)
+        whole = lax.dynamic_update_slice_in_dim(whole, result, start, axis)
+        return (lax.add(start, np.int32(size)), whole), None
+
+    whole = lax.full(with_item(part.shape, axis, count * part.shape[axis]), 0, part.dtype)
+    return lax.scan(step, (np.int32(0), whole), length=count)[0][1]

@@ -1,0 +1,32 @@
+"""The "turn" rule: a loop constant is transposed once, where XLA:CPU would do so at every step."""
+
+import functools
+from collections.abc import Sequence
+
+from jax.extend.core import JaxprEqn
+from jaxfuse._cost.planner import Planner
+from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.contraction import Contraction, Operand
+from jaxfuse._graph.graph import Graph
+from jaxfuse._rules import joining
+
+# A smaller operand is turned in the nearest caches.
+LEAST_ELEMENTS = 2**14
+
+
+def apply(graph: Graph, planner: Planner) -> None:
+    def is_wanted(x: Operand) -> bool:
+        is_large = joining.elements(planner, x.value) >= LEAST_ELEMENTS
+        return is_large and not x.is_in_order and graph.reuse_of([x.value]) > 1
+
+    def propose(sides: Sequence[bool], members: Sequence[JaxprEqn]) -> Proposal:
+        op, build = Contraction.of(members[0]), Builder(graph, members[0])
+        order = "batch", "free", "summed"
+        lhs, rhs = (x.arranged(build, order, ()) if s else x for x, s in zip(op.operands, sides))
+        return Proposal({op.result: op.emit(build, lhs, rhs)})
+
+    for op in joining.contractions(graph) if graph.reuses and planner.machine.is_cpu else ():
+        graph.refresh(op.eqn)
+        if op.is_dot and sum(sides := list(map(is_wanted, Contraction.of(op.eqn).operands))) == 1:
+            planner.rewrite(graph, "turn", [op.eqn], functools.partial(propose, sides))
