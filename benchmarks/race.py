@@ -7,7 +7,6 @@ timed. The last lines give each suite's geometric mean and its worst case.
 """
 
 import argparse
-import fnmatch
 import gc
 import itertools
 import json
@@ -24,7 +23,7 @@ import numpy as np
 from jaxfuse._base import timing
 
 from benchmarks import variants
-from benchmarks.suites import SUITES, WORKLOADS
+from benchmarks.suites import SUITES, WORKLOADS, matching
 from benchmarks.variants import Variant
 
 # Of a result's largest entry, by the narrowest float that goes in or comes out.
@@ -130,10 +129,7 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="write the results as JSON")
     options = parser.parse_args()
     names = variants.expand(options.variants.split(","))
-    patterns = [name for given in options.workloads for name in SUITES.get(given, [given])]
-    for pattern in patterns:
-        if not fnmatch.filter(WORKLOADS, pattern):
-            parser.error(f"no workload matches {pattern!r}; choose from {', '.join(WORKLOADS)}")
+    chosen = matching(options.workloads, parser.error)
     for name in names:
         if name not in variants.NAMES:
             parser.error(f"unknown variant {name!r}; choose from {', '.join(variants.NAMES)}")
@@ -149,15 +145,14 @@ def main() -> None:
     print(f"JAX {jax.__version__} on {device}. Each cell: speed-up, time to first result,")
     print("temporary memory. '=' marks a program that is left exactly as written.")
     print(f"{'':25}" + "".join(f"{name:>21}" for name in ["jit", *names]))
-    for workload in WORKLOADS:
-        if any(fnmatch.fnmatch(workload, pattern) for pattern in patterns):
-            results["workloads"][workload] = row = measure(
-                workload, names, options.runs, options.rounds
-            )
-            show(workload, row, names)
-            gc.collect()
-            if options.save:
-                options.save.write_text(json.dumps(results, indent=1) + "\n")
+    for workload in chosen:
+        results["workloads"][workload] = row = measure(
+            workload, names, options.runs, options.rounds
+        )
+        show(workload, row, names)
+        gc.collect()
+        if options.save:
+            options.save.write_text(json.dumps(results, indent=1) + "\n")
     timed = [name for name in names if name not in ("relax", "read")]
     for suite, name, count, mean, worst, least in summary(results["workloads"], timed):
         print(

@@ -1,5 +1,8 @@
 """The workloads, by subject."""
 
+import fnmatch
+from collections.abc import Callable, Sequence
+
 from benchmarks import workloads
 from benchmarks.suites import forms, libraries, loops, more, narrow, traps
 
@@ -13,3 +16,12 @@ SUITES = {
     "more": more.WORKLOADS,
 }
 WORKLOADS = {name: make for suite in SUITES.values() for name, make in suite.items()}
+
+
+def matching(given: Sequence[str], fail: Callable[[str], object]) -> list[str]:
+    """The workloads that any of these suites, names or patterns stands for."""
+    patterns = [name for each in given for name in SUITES.get(each, [each])]
+    for pattern in patterns:
+        if not fnmatch.filter(WORKLOADS, pattern):
+            fail(f"no workload matches {pattern!r}; choose from {', '.join([*SUITES, *WORKLOADS])}")
+    return [name for name in WORKLOADS if any(fnmatch.fnmatch(name, p) for p in patterns)]

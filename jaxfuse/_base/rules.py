@@ -37,6 +37,7 @@ TABLE = (
     Rule("hoist", "hoist_constants", "after", is_merge=True),
     Rule("layout", "layout", packs=True),
     Rule("turn", "turn"),
+    Rule("swap", "swap"),
     Rule("tiny", "tiny"),
     Rule("pieces", "pieces"),
     Rule("convolution", "convolution"),

@@ -68,19 +68,21 @@ CPU = Machine(
     is_cpu=True,
 )
 
-# Round figures for a data-centre accelerator: a launch takes 4 microseconds, and memory moves
-# 1 TB/s. The margin leaves only merges that replace many small launches with few.
-_PER_ELEMENT = 4e-12
-ACCELERATOR = Machine(
-    {"kernel": 4e-6, "dot": 4e-6, "collective": 1e-5, "multiply": 5e-14}
-    | dict.fromkeys(("read", "result", "elementwise"), _PER_ELEMENT)
-    | dict.fromkeys(("copy", "transpose", "wide_transpose"), 4 * _PER_ELEMENT),
-    margin=2.0,
-    prepaid_margin=1.0,
-    block_bytes=16 * 2**20,
-    is_cpu=False,
-)
+
+def _accelerator(launch: float, bytes_per_second: float, flops: float, margin: float) -> Machine:
+    entry = 4 / bytes_per_second
+    # A dot is often two kernels: partial sums, and their total.
+    seconds = {"kernel": launch, "dot": 1.5 * launch, "collective": 1e-5, "multiply": 2 / flops}
+    seconds |= dict.fromkeys(("read", "result", "elementwise"), entry)
+    seconds |= dict.fromkeys(("copy", "transpose", "wide_transpose", "accumulate"), 2 * entry)
+    return Machine(seconds, margin, prepaid_margin=1.0, block_bytes=16 * 2**20, is_cpu=False)
+
+
+# An H100's published rates, with half its peak in TF32. Kernels are launched from CUDA graphs.
+GPU = _accelerator(launch=2e-6, bytes_per_second=3.35e12, flops=2.5e14, margin=1.5)
+# A TPU runs a whole program without launches. These are a v5e's rates, and nothing checks them.
+TPU = _accelerator(launch=5e-7, bytes_per_second=8e11, flops=1e14, margin=2.0)
 
 
 def machine_for(platform: str) -> Machine:
-    return CPU if platform == "cpu" else ACCELERATOR
+    return {"cpu": CPU, "gpu": GPU}.get(platform, TPU)

@@ -222,7 +222,7 @@ class Meter:
                 "thin_multiply": slow,
             }
         turned = (self.elements(x.value) for x in op.operands if op.is_dot and not x.is_in_order)
-        work["operand_transpose"] = sum(turned)
+        work["operand_transpose"] = sum(turned) + right * (op.turns_its_right and rows >= TILE)
         is_turned = rhs.storage_order[-1] == "summed"
         if rows == 1 or columns == 1:
             return work | {
@@ -247,12 +247,11 @@ class Meter:
         return math.prod(sizes[axis] for axis in axes)
 
     def _is_cut_out(self, atom: Atom) -> bool:
-        """A dot needs its own copy of a piece, unless that is made once, before a loop."""
-        is_piece = (
-            self.graph.producer(self.graph.viewed(atom), *CUTS, "slice", "dynamic_slice")
-            is not None
-        )
-        return is_piece and self.graph.reuse_of([atom]) == 1
+        """A dot needs its own copy of a piece or a broadcast, unless that is made before a loop."""
+        source = self.graph.viewed(atom)
+        is_piece = self.graph.producer(source, *CUTS, "slice", "dynamic_slice") is not None
+        is_spread = self.machine.is_cpu and self.elements(source) < self.elements(atom)
+        return (is_piece or is_spread) and self.graph.reuse_of([atom]) == 1
 
     def _collectives(self, op: Contraction) -> int:
         """A sharded sum needs a reduction or a gather, and so does a mesh axis that is lost."""

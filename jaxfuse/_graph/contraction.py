@@ -133,6 +133,12 @@ class Contraction:
         alike = precision is None or (type(precision) is tuple and precision[0] == precision[1])
         return self.is_dot and alike
 
+    @property
+    def turns_its_right(self) -> bool:
+        """Whether it is a batched dot whose right operand XLA:CPU must transpose first."""
+        rhs = self.operands[1]
+        return bool(rhs.batch and rhs.free) and rhs.is_in_order and rhs.storage_order[2] == "summed"
+
     def emit(
         self, build: Builder, lhs: Operand, rhs: Operand, dtype: Any = None, new_axis: int = 0
     ) -> Atom:

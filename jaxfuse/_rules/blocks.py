@@ -14,7 +14,7 @@ from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
-from jaxfuse._rules import hoist_steps, hoist_sums, hoist_tails
+from jaxfuse._rules import hoist_steps, hoist_sums, hoist_tails, joining
 
 LEAST_STEPS = 4
 
@@ -26,7 +26,10 @@ def apply(loop: Loop, planner: Planner) -> None:
     with planner.scouting() as scouted:
         for rule in hoist_sums, hoist_steps, hoist_tails:
             rule.apply(loop, planner)
-    needed, block_bytes = sum(needs for _, needs in scouted.values()), planner.machine.block_bytes
+    needed, least = sum(needs for _, needs in scouted.values()), planner.machine.block_bytes
+    # Every block reads all the weights, so large ones need more steps to pay for that.
+    weights = 4 * joining.elements(planner, *loop.consts)
+    block_bytes = max(least, min(2 * weights, 4 * least))
     if needed <= block_bytes or planner.budget.has_room_for(needed):
         return
     most = int(steps * block_bytes / needed)
