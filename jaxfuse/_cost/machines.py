@@ -1,7 +1,7 @@
 """Seconds per unit of each kind of work, by platform. `work.py` counts the units."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Machine:
     # What may be stored for one block of a loop's steps.
     block_bytes: int
     is_cpu: bool
+    # Up to this size, XLA's DotMerger joins dots that share an operand.
+    dot_merger_bytes: int = 0
 
     def time(self, work: Mapping[str, float]) -> float:
         return sum(self.seconds.get(kind, 0) * amount for kind, amount in work.items())
@@ -63,7 +65,7 @@ CPU = Machine(
         "elementwise": 2.1e-11,
     },
     margin=1.2,
-    prepaid_margin=1.1,
+    prepaid_margin=1.03,
     block_bytes=4 * 2**20,
     is_cpu=True,
 )
@@ -80,6 +82,7 @@ def _accelerator(launch: float, bytes_per_second: float, flops: float, margin: f
 
 # An H100's published rates, with half its peak in TF32. Kernels are launched from CUDA graphs.
 GPU = _accelerator(launch=2e-6, bytes_per_second=3.35e12, flops=2.5e14, margin=1.5)
+GPU = replace(GPU, dot_merger_bytes=64 * 2**20)
 # A TPU runs a whole program without launches. These are a v5e's rates, and nothing checks them.
 TPU = _accelerator(launch=5e-7, bytes_per_second=8e11, flops=1e14, margin=2.0)
 

@@ -203,7 +203,9 @@ class Planner:
         verdict = (
             f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         )
-        if expected.speedup < margin or (proposal.riskless and expected.saving <= 0):
+        if proposal.is_known_to_xla and expected.speedup >= margin:
+            return True, "XLA would join these too. Doing it here lets what follows be merged."
+        if expected.speedup < margin:
             unmeasured = "" if self.machine.is_cpu else " on a platform that we have not measured"
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."
@@ -243,9 +245,8 @@ class Planner:
         members = tuple(describe.member(home, eqn) for eqn in offer.members)
         shapes = tuple(map(shape, expected.main.invars)) if expected.main else ()
         ranges = self.sizes[0].ranges
-        return Group(
-            rule, members, expected.copied_bytes, ranges, merged, reason, expected.speedup, shapes
-        )
+        speedup = 1.0 if offer.proposal.is_known_to_xla else expected.speedup
+        return Group(rule, members, expected.copied_bytes, ranges, merged, reason, speedup, shapes)
 
     def _record(self, graph: Graph, rule: str, members: Iterable[JaxprEqn], reason: str) -> None:
         if self.explaining:

@@ -31,6 +31,8 @@ class Proposal:
     is_one_pass: bool = False
     # Whether its memory has been counted already.
     is_reserved: bool = False
+    # Whether XLA makes the same merge later, so that ours only opens the way for others.
+    is_known_to_xla: bool = False
     # Seconds that it saves elsewhere in the program.
     credit: float = 0.0
 

@@ -31,7 +31,8 @@ THREADED_ELEMENTS = 2**17
 LAST_CACHE_BYTES = 16 * 2**20
 # From 32 MiB, glibc maps a block afresh each time. We allow for the error in our guess at its size.
 MAPPED_BYTES = 30 * 2**20
-TINY_ELEMENTS = 256
+# In a loop, a vector times a matrix of up to this size needs no launch to speak of.
+TINY_LEFT, TINY_RIGHT = (4096, 256) if compat.VERSION >= (0, 11) else (64, 0)
 # With more channels than this in a group, a convolution is worth XLA's general kernel.
 DEPTHWISE_CHANNELS = 4
 
@@ -79,7 +80,7 @@ class Meter:
                 (self._is_cut_out(x), self.is_cached(x)) for x in eqn.invars if is_dot
             ]
             origins += (
-                [self._widening(eqn), self.graph.is_nested, self._is_tiny()] if is_dot else []
+                [self._widening(eqn), self.graph.is_nested, self.graph.runs > 1] if is_dot else []
             )
             key = eqn.primitive, *origins, *map(aval, values), *eqn.params.values()
         if key is None or key not in self._seconds:
@@ -152,16 +153,6 @@ class Meter:
                     total[kind] += runs * amount
         return total
 
-    def _is_tiny(self) -> bool:
-        """XLA:CPU compiles a loop over very little data into one kernel, which launches nothing."""
-        graph = self.graph
-        if not self.machine.is_cpu or graph.runs == 1:
-            return False
-        if (key := ("largest", graph)) not in self._footprints:
-            values = (*graph.inputs, *(x for eqn in graph.eqns for x in eqn.outvars))
-            self._footprints[key] = max(map(self.elements, values), default=0)
-        return self._footprints[key] <= TINY_ELEMENTS
-
     def _widening(self, eqn: JaxprEqn) -> tuple[tuple[str, float], ...]:
         """XLA widens all the narrow weights of a graph before it runs any of its dots."""
         weight = widened_weight(self.graph, Contraction.of(eqn))
@@ -200,7 +191,8 @@ class Meter:
         if depth == 1 or rows == columns == 1:
             # A plain product, which is fused with whatever uses it.
             return work | {"elementwise": results * depth}
-        if self._is_tiny():
+        is_tiny = (rows == 1 and right <= TINY_RIGHT) or (columns == 1 and left <= TINY_LEFT)
+        if is_tiny and op.is_dot and self.machine.is_cpu and self.graph.runs > 1:
             return work | {"tiny_dot": 1, "stream": results * depth}
         work |= {"dot": 1, "read": left + right, "result": results}
         work["copy"] = sum(self.elements(x) for x in op.eqn.invars if self._is_cut_out(x))

@@ -11,6 +11,7 @@ from jaxfuse._base.compat import Atom, Dim, aval
 from jaxfuse._base.options import Options
 from jaxfuse._base.sequences import with_item
 from jaxfuse._graph.bodies import Body, bodies_of
+from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.primitives import REPEATABLE
@@ -131,14 +132,27 @@ class Loop:
 
     def history(self, inner: Atom) -> Atom:
         """The values that `inner` takes, for use after the loop."""
-        if inner in self.xs:
-            return self.outer.current(self.xs[inner])
-        slices = self.body.outputs[len(self.carries) :]
-        known = [*zip(self.ys, slices), *self.histories.items()]
-        var = next((var for var, value in known if value is inner), None)
+        var = self.stored(inner) or next((k for k, x in self.histories.items() if x is inner), None)
         if var is None:
             self.histories[var := self.for_all_steps(inner)] = inner
         return var
+
+    def stored(self, inner: Atom) -> Atom | None:
+        """The same, if they are at hand already: alone, or as a part of a concatenation."""
+        if not isinstance(inner, Var):
+            return None
+        if inner in self.xs:
+            return self.outer.current(self.xs[inner])
+        outputs = list(zip(self.ys, self.body.outputs[len(self.carries) :]))
+        if alone := next((y for y, value in outputs if value is inner), None):
+            return alone
+        for y, value in outputs:
+            join = self.body.producer(value, "concatenate")
+            if join and inner in join.invars and not any(self.body.spec(value) or ()):
+                axis = join.params["dimension"]
+                sizes = [shape(x)[axis] for x in join.invars]
+                return Builder(self.outer, join).split(y, sizes, axis + 1)[join.invars.index(inner)]
+        return None
 
     def store_histories(self) -> None:
         """Add an output for each history that an accepted rewrite has put to use."""

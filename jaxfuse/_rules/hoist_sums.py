@@ -1,4 +1,4 @@
-"""The "hoist" rule: dots that are summed step by step become one, after the loop."""
+"""The "hoist" rule: dots and sums that are added up step by step become one, after the loop."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
-from jaxfuse._cost.planner import Planner
+from jaxfuse._cost.planner import Planner, Propose
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand
@@ -14,30 +14,60 @@ from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.loop import Carry, Loop
 from jaxfuse._rules import joining
 from jaxfuse._rules import sum as sum_rule
-from jaxfuse._rules.terms import SUMS, Term, dot_behind, read_sum, write_sum
+from jaxfuse._rules.terms import SUMS, Sum, Term, dot_behind, read_sum, write_sum
 
 
 def apply(loop: Loop, planner: Planner) -> None:
     if not loop.is_scan or loop.recomputes:
         return
-    loop.body.settle()
-    for carry, after in list(zip(loop.carries, loop.body.outputs)):
-        _sink(loop, planner, carry, after)
+    # Dots go first, since the sums can often use what is stored for them.
+    for sink in _sink_dots, _sink_reduction:
+        for carry in list(loop.carries):
+            loop.body.settle()
+            root = loop.body.producer(loop.body.outputs[loop.carries.index(carry)], *SUMS)
+            if (
+                root
+                and loop.body.users[root.outvars[0]] == [None]
+                and loop.body.sole_user(carry.inner)
+            ):
+                found = read_sum(loop.body, root)
+                terms = [t for t in found.terms if t.value is not carry.inner or t.negative]
+                if len(terms) < len(found.terms):
+                    sink(loop, planner, carry, Sum(terms, found.additions))
 
 
-def _sink(loop: Loop, planner: Planner, carry: Carry, after: Atom) -> None:
-    body, outer = loop.body, loop.outer
-    body.settle()
-    root = body.producer(after, *SUMS)
-    if root is None or body.users[root.outvars[0]] != [None] or not body.sole_user(carry.inner):
+def _sink_reduction(loop: Loop, planner: Planner, carry: Carry, found: Sum) -> None:
+    """As for a bias's gradient. A narrow type would not hold the whole sum as the steps did."""
+    body, term = loop.body, found.terms[0]
+    eqn = body.producer(body.viewed(term.value), "reduce_sum") if len(found.terms) == 1 else None
+    dtype = aval(carry.final).dtype
+    if eqn is None or dtype.itemsize < 4 or eqn.params.get("out_sharding") is not None:
         return
-    found = read_sum(body, root)
-    terms = [term for term in found.terms if term.value is not carry.inner or term.negative]
+    views = body.ancestors([term.value], {eqn})
+    is_reshaped = all(name_of(view) in ("reshape", "squeeze") for view in views)
+    is_stored = loop.stored(eqn.invars[0]) is not None
+    if not (is_stored and is_reshaped and shape(term.value) == shape(carry.final)):
+        return
+
+    def propose(members: Sequence[JaxprEqn]) -> Proposal:
+        build, axes = Builder(loop.outer, eqn), (0, *(axis + 1 for axis in eqn.params["axes"]))
+        value = build.emit(
+            eqn.primitive, loop.history(eqn.invars[0]), **eqn.params | {"axes": axes}
+        )
+        whole = Term(build.reshape(value, shape(term.value)), term.negative)
+        total = write_sum(build, [Term(carry.initial, False), whole], dtype)
+        return Proposal({carry.final: total}, found.additions, loop)
+
+    _decide(loop, planner, carry, [eqn], propose)
+
+
+def _sink_dots(loop: Loop, planner: Planner, carry: Carry, found: Sum) -> None:
+    body, outer, terms, root = loop.body, loop.outer, found.terms, found.additions[0]
     cut, piece = _accumulated_cut(body, terms), terms[0].value if terms else None
     if cut is not None:
         terms = [Term(cut.invars[0], terms[0].negative, *dot_behind(body, cut.invars[0]))]
     members = [term.op.eqn for term in terms if term.op and term.op.is_dot]
-    if len(terms) == len(found.terms) or not members:
+    if not members:
         return
     if len(members) < len(terms) or len({sum_rule.key(body, term) for term in terms}) > 1:
         reason = "Its running sum has terms of another kind too, which may be there to cancel it."
@@ -57,10 +87,15 @@ def _sink(loop: Loop, planner: Planner, carry: Carry, after: Atom) -> None:
         credit = planner.machine.time({"accumulate": entries})
         return Proposal({carry.final: total}, found.additions, loop, credit=credit)
 
-    if offer := planner.choose(
-        outer, "hoist", [members], propose, body, question=f"sink {id(carry)}"
-    ):
-        outer.redirect(offer.proposal.replacements)
+    _decide(loop, planner, carry, members, propose)
+
+
+def _decide(
+    loop: Loop, planner: Planner, carry: Carry, members: Sequence[JaxprEqn], propose: Propose
+) -> None:
+    question = f"sink {id(carry)}"
+    if offer := planner.choose(loop.outer, "hoist", [members], propose, loop.body, question):
+        loop.outer.redirect(offer.proposal.replacements)
         loop.drop(carry)
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
@@ -72,7 +73,8 @@ class _Pass:
         def propose(members: Sequence[JaxprEqn]) -> Proposal:
             ordered = joining.joining_order(self.graph, {eqn: [own[eqn]] for eqn in members})
             ops = [(Contraction.of(eqn), self.sides[eqn, key]) for eqn in ordered]
-            return _join(Builder(self.graph, members[0]), ops)
+            joined = _join(Builder(self.graph, members[0]), ops)
+            return replace(joined, is_known_to_xla=self._is_for_dot_merger(members))
 
         def weight(eqn: JaxprEqn) -> int:
             return joining.elements(self.planner, own[eqn])
@@ -80,6 +82,11 @@ class _Pass:
         merged = self.planner.merge(self.graph, "shared", ready, propose, weight)
         self.merged.update(merged)
         return merged
+
+    def _is_for_dot_merger(self, members: Sequence[JaxprEqn]) -> bool:
+        sizes = (4 * joining.elements(self.planner, *e.invars, *e.outvars) for e in members)
+        is_dot = Contraction.of(members[0]).is_dot
+        return is_dot and max(sizes) <= self.planner.machine.dot_merger_bytes
 
     def _explain_misses(self) -> None:
         kinds: dict[Atom, dict[Key, JaxprEqn]] = defaultdict(dict)
