@@ -34,6 +34,7 @@ TABLE = (
     Rule("hoist", "hoist_sums", "before", is_merge=True),
     Rule("hoist", "hoist_steps", "before", is_merge=True),
     Rule("hoist", "hoist_tails", "before", is_merge=True),
+    Rule("recompute", "recompute_parts", "after"),
     Rule("hoist", "hoist_constants", "after", is_merge=True),
     Rule("layout", "layout", packs=True),
     Rule("turn", "turn"),

@@ -1,71 +1,68 @@
 """The "hoist" rule: dots and sums that are added up step by step become one, after the loop."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
-from jaxfuse._cost.planner import Planner, Propose
+from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand
-from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.loop import Carry, Loop
 from jaxfuse._rules import joining
 from jaxfuse._rules import sum as sum_rule
-from jaxfuse._rules.terms import SUMS, Sum, Term, dot_behind, read_sum, write_sum
+from jaxfuse._rules.terms import SUMS, Term, dot_behind, read_sum, write_sum
+
+
+class RunningSum(NamedTuple):
+    carry: Carry
+    # What a step adds, and the equations that add it.
+    terms: list[Term]
+    additions: list[JaxprEqn]
+    # The carry's part of the terms' sum over all steps.
+    own_part: Callable[[Builder, Atom], Atom]
 
 
 def apply(loop: Loop, planner: Planner) -> None:
     if not loop.is_scan or loop.recomputes:
         return
     # Dots go first, since the sums can often use what is stored for them.
-    for sink in _sink_dots, _sink_reduction:
-        for carry in list(loop.carries):
-            loop.body.settle()
-            root = loop.body.producer(loop.body.outputs[loop.carries.index(carry)], *SUMS)
-            if (
-                root
-                and loop.body.users[root.outvars[0]] == [None]
-                and loop.body.sole_user(carry.inner)
-            ):
-                found = read_sum(loop.body, root)
-                terms = [t for t in found.terms if t.value is not carry.inner or t.negative]
-                if len(terms) < len(found.terms):
-                    sink(loop, planner, carry, Sum(terms, found.additions))
+    for sink, carry in itertools.product([_sink_dots, _sink_reduction], list(loop.carries)):
+        if carry in loop.carries and (found := _running_sum(loop, carry)):
+            sink(loop, planner, found)
 
 
-def _sink_reduction(loop: Loop, planner: Planner, carry: Carry, found: Sum) -> None:
-    """As for a bias's gradient. A narrow type would not hold the whole sum as the steps did."""
-    body, term = loop.body, found.terms[0]
-    eqn = body.producer(body.viewed(term.value), "reduce_sum") if len(found.terms) == 1 else None
-    dtype = aval(carry.final).dtype
-    if eqn is None or dtype.itemsize < 4 or eqn.params.get("out_sharding") is not None:
-        return
-    views = body.ancestors([term.value], {eqn})
-    is_reshaped = all(name_of(view) in ("reshape", "squeeze") for view in views)
-    is_stored = loop.stored(eqn.invars[0]) is not None
-    if not (is_stored and is_reshaped and shape(term.value) == shape(carry.final)):
-        return
+def _running_sum(loop: Loop, carry: Carry) -> RunningSum | None:
+    body = loop.body
+    body.settle()
+    root = body.producer(body.outputs[loop.carries.index(carry)], *SUMS)
+    if root is None or body.users[root.outvars[0]] != [None] or not body.sole_user(carry.inner):
+        return None
+    found = read_sum(body, root)
+    terms = [term for term in found.terms if term.value is not carry.inner or term.negative]
+    if len(terms) in (0, len(found.terms)):
+        return None
+    # A weight that is joined in the loop has its gradient split, into a running sum for each part.
+    cut = body.producer(terms[0].value, "split") if len(terms) == 1 else None
+    users = (user for piece in (cut.outvars if cut else ()) for user in body.users.get(piece, ()))
+    is_summed = (u and name_of(u) in SUMS and body.users[u.outvars[0]] == [None] for u in users)
+    if cut is None or not all(is_summed):
+        return RunningSum(carry, terms, found.additions, lambda _, value: value)
+    whole, index = cut.invars[0], cut.outvars.index(terms[0].value)
 
-    def propose(members: Sequence[JaxprEqn]) -> Proposal:
-        build, axes = Builder(loop.outer, eqn), (0, *(axis + 1 for axis in eqn.params["axes"]))
-        value = build.emit(
-            eqn.primitive, loop.history(eqn.invars[0]), **eqn.params | {"axes": axes}
-        )
-        whole = Term(build.reshape(value, shape(term.value)), term.negative)
-        total = write_sum(build, [Term(carry.initial, False), whole], dtype)
-        return Proposal({carry.final: total}, found.additions, loop)
+    def own_part(build: Builder, value: Atom) -> Atom:
+        return build.emit_all(cut.primitive, [value], **cut.params)[index]
 
-    _decide(loop, planner, carry, [eqn], propose)
+    term = Term(whole, terms[0].negative, *dot_behind(body, whole))
+    return RunningSum(carry, [term], found.additions, own_part)
 
 
-def _sink_dots(loop: Loop, planner: Planner, carry: Carry, found: Sum) -> None:
-    body, outer, terms, root = loop.body, loop.outer, found.terms, found.additions[0]
-    cut, piece = _accumulated_cut(body, terms), terms[0].value if terms else None
-    if cut is not None:
-        terms = [Term(cut.invars[0], terms[0].negative, *dot_behind(body, cut.invars[0]))]
+def _sink_dots(loop: Loop, planner: Planner, found: RunningSum) -> None:
+    body, terms = loop.body, found.terms
     members = [term.op.eqn for term in terms if term.op and term.op.is_dot]
     if not members:
         return
@@ -74,37 +71,56 @@ def _sink_dots(loop: Loop, planner: Planner, carry: Carry, found: Sum) -> None:
         planner.near_miss(body, "hoist", members, reason)
         return
 
+    def total(build: Builder, is_whole_sum: bool) -> Atom:
+        return terms[0].finish(build, _for_all_steps(loop, build, terms), is_whole_sum)
+
+    _sink(loop, planner, found, members, total)
+
+
+def _sink_reduction(loop: Loop, planner: Planner, found: RunningSum) -> None:
+    """As for a bias's gradient. A narrow type would not hold the whole sum as the steps did."""
+    body, (term, *others) = loop.body, found.terms
+    eqn = body.producer(body.viewed(term.value), "reduce_sum")
+    if eqn is None or others or aval(term.value).dtype.itemsize < 4:
+        return
+    views = body.ancestors([term.value], {eqn})
+    is_reshaped = all(name_of(view) in ("reshape", "squeeze") for view in views)
+    is_plain = eqn.params.get("out_sharding") is None and len(found.additions) == 1
+    fits = shape(found.additions[0].invars[0]) == shape(found.additions[0].invars[-1])
+    if not (is_reshaped and is_plain and fits) or loop.stored(eqn.invars[0]) is None:
+        return
+
+    def total(build: Builder, _: bool) -> Atom:
+        params = eqn.params | {"axes": (0, *(axis + 1 for axis in eqn.params["axes"]))}
+        summed = build.emit(eqn.primitive, loop.history(eqn.invars[0]), **params)
+        return build.reshape(summed, shape(term.value))
+
+    _sink(loop, planner, found, [eqn], total)
+
+
+def _sink(
+    loop: Loop,
+    planner: Planner,
+    found: RunningSum,
+    members: Sequence[JaxprEqn],
+    total: Callable[[Builder, bool], Atom],
+) -> None:
+    carry, first = found.carry, found.terms[0]
+
     def propose(members: Sequence[JaxprEqn]) -> Proposal:
-        build, first = Builder(outer, members[0]), terms[0]
-        operands = _for_all_steps(loop, build, terms)
+        build = Builder(loop.outer, members[0])
         start = [] if _is_zero(loop, carry.initial) else [Term(carry.initial, False)]
-        value = first.finish(build, operands, is_whole_sum=not start)
-        if cut is not None:
-            value = build.emit_all(cut.primitive, [value], **cut.params)[cut.outvars.index(piece)]
-        dots = Term(value, first.negative)
-        total = write_sum(Builder(outer, root), [*start, dots], aval(carry.final).dtype)
+        added = Term(found.own_part(build, total(build, not start)), first.negative)
+        build = Builder(loop.outer, found.additions[0])
+        result = write_sum(build, [*start, added], aval(carry.final).dtype)
         entries = joining.elements(planner, first.value) * planner.sizes[0](loop.steps)
         credit = planner.machine.time({"accumulate": entries})
-        return Proposal({carry.final: total}, found.additions, loop, credit=credit)
+        return Proposal({carry.final: result}, found.additions, loop, credit=credit)
 
-    _decide(loop, planner, carry, members, propose)
-
-
-def _decide(
-    loop: Loop, planner: Planner, carry: Carry, members: Sequence[JaxprEqn], propose: Propose
-) -> None:
     question = f"sink {id(carry)}"
     if offer := planner.choose(loop.outer, "hoist", [members], propose, loop.body, question):
         loop.outer.redirect(offer.proposal.replacements)
         loop.drop(carry)
-
-
-def _accumulated_cut(body: Graph, terms: Sequence[Term]) -> JaxprEqn | None:
-    """The split that hands each running sum its piece, as for a weight that is joined in a loop."""
-    cut = body.producer(terms[0].value, "split") if len(terms) == 1 else None
-    users = (user for piece in (cut.outvars if cut else ()) for user in body.users.get(piece, ()))
-    is_summed = (u and name_of(u) in SUMS and body.users[u.outvars[0]] == [None] for u in users)
-    return cut if all(is_summed) else None
 
 
 def _for_all_steps(loop: Loop, build: Builder, terms: Sequence[Term]) -> list[Operand]:

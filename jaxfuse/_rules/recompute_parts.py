@@ -1,0 +1,37 @@
+"""The "recompute" rule: a scan that stores all the parts of an array stores that array instead."""
+
+import functools
+from collections.abc import Sequence
+
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base.compat import name_of
+from jaxfuse._cost.planner import Planner
+from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.loop import Loop, is_plain_scan
+
+
+def apply(loop: Loop, planner: Planner) -> None:
+    body = loop.body
+    for eqn in body.of_kind(["concatenate", "split"]) if is_plain_scan(loop.eqn) else ():
+        is_cut = name_of(eqn) == "split"
+        (whole,), parts = (eqn.invars, eqn.outvars) if is_cut else (eqn.outvars, eqn.invars)
+        outputs = zip(loop.ys, body.outputs[len(loop.carries) :])
+        stored = {x: y for y, x in outputs if isinstance(x, Var)}
+        ys = [stored.get(x) if isinstance(x, Var) else None for x in parts]
+        # Only where a dot reads them, which may then read them all at once.
+        is_read = all(y and loop.outer.is_wanted(y) for y in ys)
+        if is_read and len(set(ys)) == len(ys) > 1 and not any(body.spec(whole) or ()):
+            propose = functools.partial(_propose, loop, planner, ys)
+            if offer := planner.choose(loop.outer, "recompute", [[eqn]], propose, body):
+                loop.outer.redirect(offer.proposal.replacements)
+                loop.drop_outputs(offer.proposal.replacements)
+
+
+def _propose(loop: Loop, planner: Planner, ys: list[Var], members: Sequence[JaxprEqn]) -> Proposal:
+    (eqn,), is_cut = members, name_of(members[0]) == "split"
+    axis = 1 + eqn.params["axis" if is_cut else "dimension"]
+    whole = loop.history(eqn.invars[0] if is_cut else eqn.outvars[0])
+    pieces = Builder(loop.outer, eqn).split(whole, [shape(y)[axis] for y in ys], axis)
+    credit = planner.machine.time({"kernel": (len(ys) - 1) * planner.sizes[0](loop.steps)})
+    return Proposal(dict(zip(ys, pieces)), loop=loop, credit=credit, is_reserved=True)
