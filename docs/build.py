@@ -11,6 +11,7 @@ import jaxfuse
 ORDER = [
     *("combine_parallel", "explain", "compare", "prepack", "load_plan", "Plan"),
     *("uniform_buckets", "exp_buckets", "Report", "Group", "Member", "PackedWeight", "Comparison"),
+    "ProfileEntry",
 ]
 
 

@@ -1,10 +1,15 @@
 """Merge the parallel dots of a JAX program, where that pays."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxfuse._base.buckets import exp_buckets, uniform_buckets
 from jaxfuse._base.report import Comparison, Group, Member, PackedWeight, ProfileEntry, Report
-from jaxfuse._packing.plan import Plan, load_plan, prepack
-from jaxfuse._transform.decorator import combine_parallel
-from jaxfuse._transform.inspection import compare, explain
+
+if TYPE_CHECKING:
+    from jaxfuse._packing.plan import Plan, load_plan, prepack
+    from jaxfuse._transform.decorator import combine_parallel
+    from jaxfuse._transform.inspection import compare, explain
 
 __all__ = [
     "Comparison",
@@ -22,3 +27,21 @@ __all__ = [
     "prepack",
     "uniform_buckets",
 ]
+
+# JAX reads its variables on import, and under `python -m jaxfuse` a script has yet to set them.
+_NEEDING_JAX = {
+    **dict.fromkeys(["Plan", "load_plan", "prepack"], "_packing.plan"),
+    **dict.fromkeys(["compare", "explain"], "_transform.inspection"),
+    "combine_parallel": "_transform.decorator",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEEDING_JAX:
+        raise AttributeError(f"module 'jaxfuse' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"jaxfuse.{_NEEDING_JAX[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

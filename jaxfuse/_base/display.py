@@ -46,12 +46,14 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
+def printable(text: str) -> str:
+    """A name from users' code must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
 def _lines(cell: str) -> list[str]:
-    # A name from users' code must not steer the terminal.
-    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in cell)
-    return [
-        part for line in shown.split("\n") for part in textwrap.wrap(line, _WIDEST_CELL) or [""]
-    ]
+    lines = printable(cell).split("\n")
+    return [part for line in lines for part in textwrap.wrap(line, _WIDEST_CELL) or [""]]
 
 
 def html_paragraphs(lines: Sequence[str]) -> str:

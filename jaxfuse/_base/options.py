@@ -1,5 +1,6 @@
 """The decorator's options, checked when it is applied."""
 
+import contextlib
 import numbers
 import os
 from collections.abc import Callable, Iterable
@@ -15,6 +16,10 @@ PLATFORMS = ("cpu", "gpu", "tpu")
 Policy = str | Callable[[Group], object]
 
 
+def _unwatched(program: Any, setting: Any) -> Any:
+    return contextlib.nullcontext()
+
+
 @dataclass(frozen=True)
 class Options:
     policy: Policy = "auto"
@@ -27,6 +32,8 @@ class Options:
     checkpointed: bool = False
     # Our own failures on this function, of which only the first is warned of.
     failures: list[str] = field(default_factory=list, compare=False, repr=False)
+    # A context in which each program is lowered, given the program and its setting.
+    watch: Callable[[Any, Any], Any] = field(default=_unwatched, compare=False, repr=False)
 
     def __hash__(self) -> int:
         # A callable policy need not be hashable.

@@ -1,12 +1,10 @@
 """What `explain` and `compare` return."""
 
-import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from jaxfuse._base import display
+from jaxfuse._base import display, report_text
 
 Shape = tuple[Any, ...]
 
@@ -30,6 +28,8 @@ class Member:
     source: str
 
     def __str__(self) -> str:
+        if len(self.shapes) > 2 or self.operation == "scan":
+            return f"{self.operation} of {len(self.shapes)} arrays"
         operands = zip(self.paths, map(display.shape, self.shapes))
         return " . ".join(f"{path} {shape}" if path else shape for path, shape in operands)
 
@@ -48,6 +48,8 @@ class Group:
         estimate: The speed-up of these operations alone that the cost model expects, or None
             for a near miss.
         merged_shapes: The operand shapes of the merged operation.
+        saving: The seconds that the cost model expects it to save in one call of the function.
+        advice: If it was not merged, what you could do about that; or else empty.
     """
 
     rule: str
@@ -58,6 +60,8 @@ class Group:
     reason: str = ""
     estimate: float | None = None
     merged_shapes: tuple[Shape, ...] = ()
+    saving: float = 0.0
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class PackedWeight:
         name: Its key in the packed tree.
         shape: Its shape there.
         leaves: The path and shape of each leaf that it holds.
-        action: `"joined"`, `"transposed"`, `"joined and transposed"` or `"left"`.
+        action: `"left"`, or any of `"joined"`, `"transposed"` and `"unstacked"` joined by "and".
         reason: Why, in a sentence.
     """
 
@@ -81,7 +85,7 @@ class PackedWeight:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What the transform does to one function. It prints as a table.
+    """What the transform does to one function. It prints as a summary of at most 50 lines.
 
     Attributes:
         dots_before: Dots and convolutions as written. A loop body counts once.
@@ -89,6 +93,7 @@ class Report:
         groups: Every group that was considered, and the near misses.
         notes: Sentences about the whole function.
         weights: For a plan from `prepack`, how each weight is stored.
+        seconds: The cost model's rough guess at the time of one call, after the rewrite.
     """
 
     dots_before: int
@@ -96,53 +101,23 @@ class Report:
     groups: tuple[Group, ...]
     notes: tuple[str, ...] = ()
     weights: tuple[PackedWeight, ...] = ()
+    seconds: float = 0.0
+
+    @property
+    def estimate(self) -> float:
+        """The speed-up of the whole function that the cost model expects."""
+        saving = sum(group.saving for group in self.groups if group.merged)
+        return max(0.1, 1 + saving / self.seconds) if self.seconds else 1.0
+
+    def details(self) -> str:
+        """Every kind of group and of packed array, with its members and its reason."""
+        return report_text.in_full(self)
 
     def __repr__(self) -> str:
-        tables = [
-            (_COLUMNS, [cells for _, cells in self._rows()]),
-            (_WEIGHT_COLUMNS, self._weight_rows()),
-        ]
-        shown = [display.text_table(*table) for table in tables if table[1]]
-        return "\n\n".join(["\n".join([self._headline(), *self.notes]), *shown])
+        return report_text.in_short(self)
 
     def _repr_html_(self) -> str:
-        rows = [[*cells, _picture(group)] for group, cells in self._rows()]
-        tables = [([*_COLUMNS, "before and after"], rows), (_WEIGHT_COLUMNS, self._weight_rows())]
-        shown = "".join(display.html_table(*table) for table in tables if table[1])
-        return display.html_paragraphs([self._headline(), *self.notes]) + shown
-
-    def _headline(self) -> str:
-        merged = sum(group.merged for group in self.groups)
-        dots = f"Dots: {self.dots_before} as written, {self.dots_after} after."
-        return f"{dots} Groups: {merged} of {len(self.groups)} merged."
-
-    def _rows(self) -> list[tuple[Group, list[str]]]:
-        """Repeated layers make one row."""
-
-        def kind(g: Group) -> Hashable:
-            return (
-                g.rule,
-                g.merged,
-                g.reason,
-                g.ranges,
-                tuple((m.shapes, m.source) for m in g.members),
-            )
-
-        return [(group, _cells(group, count)) for group, count in _first_of_each(self.groups, kind)]
-
-    def _weight_rows(self) -> list[list[str]]:
-        def kind(weight: PackedWeight) -> Hashable:
-            return re.sub(r"\d+", "", weight.name), weight.shape, weight.action, weight.reason
-
-        return [
-            [
-                _repeated(f"{w.name} {display.shape(w.shape)}", count),
-                "\n".join(_few(w.leaves)),
-                w.action,
-                w.reason,
-            ]
-            for w, count in _first_of_each(self.weights, kind)
-        ]
+        return report_text.as_html(self)
 
 
 @dataclass(frozen=True)
@@ -220,38 +195,3 @@ class Comparison:
 
 
 _MOST_PROFILED = 8
-_COLUMNS = ["rule", "members", "copied", "merged", "reason"]
-_WEIGHT_COLUMNS = ["packed array", "holds", "action", "reason"]
-T = TypeVar("T")
-
-
-def _first_of_each(items: Sequence[T], kind: Callable[[T], Hashable]) -> list[tuple[T, int]]:
-    kinds = list(map(kind, items))
-    first = dict(zip(kinds[::-1], items[::-1]))
-    return [(first[key], count) for key, count in Counter(kinds).items()]
-
-
-def _repeated(text: str, count: int) -> str:
-    return f"{text}\n({count} like this)" if count > 1 else text
-
-
-def _few(lines: Sequence[str]) -> Sequence[str]:
-    return lines if len(lines) <= 4 else [*lines[:2], f"and {len(lines) - 3} more, then", lines[-1]]
-
-
-def _cells(group: Group, repeats: int) -> list[str]:
-    members = _few([str(member) for member in group.members])
-    sources = list(dict.fromkeys(display.short_source(member.source) for member in group.members))
-    ranges = [f"{name} axis {axis} in [{low}, {high})" for name, axis, (low, high) in group.ranges]
-    return [
-        _repeated(group.rule, repeats),
-        "\n".join([*members, *(f"at {source}" for source in sources[:3]), *ranges]),
-        display.size(group.copied_bytes),
-        "yes" if group.merged else "no",
-        group.reason,
-    ]
-
-
-def _picture(group: Group) -> display.Markup:
-    before = [member.shapes for member in group.members]
-    return display.before_and_after(before, [group.merged_shapes] if group.merged else before)

@@ -22,6 +22,7 @@ class Rule(NamedTuple):
 TABLE = (
     Rule("recompute", "recompute", "first"),
     Rule("loops", "loops", "first", is_merge=True),
+    Rule("unstack", "unstack", "instead"),
     Rule("blocks", "blocks", "instead"),
     Rule("select", "select"),
     Rule("regroup", "regroup"),

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import display, failure
+from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options
-from jaxfuse._base.report import Group
+from jaxfuse._base.report import Group, Member
 from jaxfuse._base.rules import MERGES
 from jaxfuse._cost import describe
 from jaxfuse._cost.lifetimes import Lifetimes
@@ -71,6 +72,10 @@ class Planner:
         self._meters = [Meter(program, size, self.machine, program) for size in self.sizes]
         self.budget = MemoryBudget(self._meters[0])
 
+    def seconds(self, jaxpr: Jaxpr) -> float:
+        """A rough price of the whole program, once it is rewritten."""
+        return self.machine.time(self._meters[0].whole(jaxpr))
+
     def uses(self, rule: str) -> bool:
         return rule in self.options.rules
 
@@ -98,7 +103,9 @@ class Planner:
         least = self.options.min_branches
         if len(members) < least:
             if len(members) > 1:
-                self.near_miss(graph, rule, members, f"There are fewer than min_branches={least}.")
+                self.near_miss(
+                    graph, rule, members, f"There are fewer than min_branches={least}.", "Lower it."
+                )
             return ()
         choices = [members]
         if weight and not self.options.forced:
@@ -144,7 +151,7 @@ class Planner:
         try:
             offers = [self.offer(graph, rule, members, propose(members)) for members in choices]
         except Refusal as refusal:
-            self._record(home or graph, rule, choices[0], str(refusal))
+            self._record(home or graph, rule, choices[0], *refusal.args)
             return None
         verdicts = []
         for offer in sorted(offers, key=lambda offer: -offer.estimate.saving):
@@ -191,9 +198,11 @@ class Planner:
         self._lifetimes.note(spans)
         return None
 
-    def near_miss(self, graph: Graph, rule: str, members: Sequence[JaxprEqn], reason: str) -> None:
+    def near_miss(
+        self, graph: Graph, rule: str, members: Sequence[JaxprEqn], reason: str, advice: str = ""
+    ) -> None:
         if self.explaining and self._scouted is None and self._first_time(f"near {rule}", members):
-            self._record(graph, rule, members, reason)
+            self._record(graph, rule, members, reason, advice)
 
     def expects_gain(self, offer: Offer) -> tuple[bool, str]:
         """The cost model's own answer."""
@@ -246,12 +255,31 @@ class Planner:
         shapes = tuple(map(shape, expected.main.invars)) if expected.main else ()
         ranges = self.sizes[0].ranges
         speedup = 1.0 if offer.proposal.is_known_to_xla else expected.speedup
-        return Group(rule, members, expected.copied_bytes, ranges, merged, reason, speedup, shapes)
+        # The gain of "blocks" is that of the hoists which follow it.
+        is_own = not offer.proposal.is_known_to_xla and rule != "blocks"
+        saving = expected.saving * graph.runs * is_own
+        advice = "" if merged else self._advice(rule, offer, members)
+        facts = expected.copied_bytes, ranges, merged, reason, speedup, shapes, saving, advice
+        return Group(rule, members, *facts)
 
-    def _record(self, graph: Graph, rule: str, members: Iterable[JaxprEqn], reason: str) -> None:
+    def _advice(self, rule: str, offer: Offer, members: Sequence[Member]) -> str:
+        if self.options.policy != "auto" or rule not in MERGES:
+            return ""
+        if self.expects_gain(offer)[0]:
+            return 'policy="always" or a policy function overrides that.'
+        joins_arguments = rule in ("shared", "sum") and all(m.paths[1] for m in members)
+        if joins_arguments and offer.estimate.speedup < 1 and offer.estimate.copied_bytes:
+            return "For inference with few rows, prepack makes that copy only once."
+        return 'policy="measure" would time it.' if offer.estimate.speedup > 1.1 else ""
+
+    def _record(
+        self, graph: Graph, rule: str, members: Iterable[JaxprEqn], reason: str, advice: str = ""
+    ) -> None:
         if self.explaining:
             described = tuple(describe.member(graph, eqn) for eqn in members)
-            self.groups.append(Group(rule, described, ranges=self.sizes[0].ranges, reason=reason))
+            self.groups.append(
+                Group(rule, described, ranges=self.sizes[0].ranges, reason=reason, advice=advice)
+            )
 
     def _first_time(self, rule: str, members: Iterable[JaxprEqn]) -> bool:
         count = len(self._asked)

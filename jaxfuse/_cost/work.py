@@ -14,10 +14,12 @@ from jaxfuse._base.compat import Atom, Dim, Jaxpr, aval, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._cost.machines import Machine
 from jaxfuse._cost.widening import widened_weight
+from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.load import Loader
+from jaxfuse._graph.loop import steps_of
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, LIGHT, REPEATABLE
 
 Work = dict[str, float]
@@ -130,7 +132,13 @@ class Meter:
             return self._body(eqn.params["branches"][-1], 1)
         if name == "scan":
             return self._scan(eqn)
+        if bodies := bodies_of(eqn):
+            runs = steps_of(eqn) if name == "while" else 1
+            return self._body(bodies[-1].jaxpr, runs, is_fused=True)
         return {"kernel": 1, "elementwise": elements}
+
+    def whole(self, jaxpr: Jaxpr) -> Work:
+        return self._body(jaxpr, 1, is_fused=True, is_nested=False)
 
     def _scan(self, eqn: JaxprEqn) -> Work:
         """Light operations are fused into the kernels that store a carry or a slice."""
@@ -141,10 +149,12 @@ class Meter:
         work["copy"] += sum(map(self.elements, sliced))
         return work
 
-    def _body(self, jaxpr: Jaxpr, runs: int, is_fused: bool = False) -> Work:
+    def _body(
+        self, jaxpr: Jaxpr, runs: int, is_fused: bool = False, is_nested: bool = True
+    ) -> Work:
         facts = [Fact()] * len(compat.opened(jaxpr).invars)
         body = Loader(Options()).load(jaxpr, facts, None)
-        body.is_nested = True
+        body.is_nested = is_nested
         total: Work = defaultdict(float, kernel=runs)
         meter = self.within(body)
         for eqn in body.eqns:

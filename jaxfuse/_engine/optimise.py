@@ -43,7 +43,7 @@ def report_on(program: Program, outcome: Outcome) -> Report:
     before = after = compat.count_eqns(program.source, is_contraction, as_written=True)
     if outcome.jaxpr is not program.source:
         after = compat.count_eqns(outcome.jaxpr, is_contraction)
-    return Report(before, after, tuple(outcome.groups), tuple(outcome.notes))
+    return Report(before, after, tuple(outcome.groups), tuple(outcome.notes), (), outcome.seconds)
 
 
 def _reason_to_leave(program: Program) -> str | None:
@@ -68,7 +68,8 @@ def _for_one_platform(
         planner = Planner(options, setting.platforms[0], sizes, answers, explaining)
         plans.append((planner, rewrite(program.source, setting, planner)))
     groups = [group for planner, _ in plans for group in planner.groups]
-    return Outcome(dispatch.choose_when_run(program, plans), groups, notes)
+    seconds = sum(planner.seconds(jaxpr) for planner, jaxpr in plans if explaining)
+    return Outcome(dispatch.choose_when_run(program, plans), groups, notes, seconds)
 
 
 def _for_each_platform(program: Program, options: Options, setting: Setting) -> Outcome:

@@ -4,33 +4,33 @@ import re
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax.extend import core
-from jaxfuse._base import compat
+from jax.extend.source_info_util import summarize
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.report import ProfileEntry
 from jaxfuse._cost import describe
-from jaxfuse._engine.program import Program
+from jaxfuse._engine.mapping import with_each_eqn
 
 PROFILED_SECONDS, MOST_CALLS = 0.2, 20
 _LABEL = "jaxfuse_line_"
 # These only wait for the kernels inside them.
 _CONTROL = re.compile(r" (while|call|conditional)\(")
 # What XLA adds of its own accord has no label.
-_UNLABELLED = "copy", "(added by the compiler)"
+_UNLABELLED = "copy", None, "(added by the compiler)"
+_CONTRACTIONS = {" dot(": "dot_general", " convolution(": "conv_general_dilated"}
 
 
 class Profiler:
     """`jaxpr` is the given one, with a label on each equation that the compiler hands on."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
-        self._labels: dict[tuple[str, str | None], int] = {}
-        self._copies: dict[Jaxpr, Jaxpr] = {}
-        self.jaxpr = self._labelled(jaxpr)
+        self._labels: dict[tuple[str, str | None, str], int] = {}
+        self.jaxpr = with_each_eqn(jaxpr, self._label)
 
     def entries(self, compiled: Any, call: Callable[[], Any]) -> tuple[ProfileEntry, ...]:
         """`call` runs `compiled`, which was made from `self.jaxpr`."""
@@ -39,29 +39,23 @@ class Profiler:
         for name, nanoseconds in time_by_kernel(kernels, call).items():
             # From the outermost call to the operation itself.
             path = [labels[int(n)] for n in re.findall(rf"{_LABEL}(\d+)", kernels[name])]
-            sources = [source for _, source in path if source] or ["(library code)"]
-            spent[(path[-1][0], sources[-1]) if path else _UNLABELLED] += nanoseconds
+            spent[_entry(kernels[name], path)] += nanoseconds
         total = spent.total()
         return tuple(ProfileEntry(*key, part / total) for key, part in spent.most_common() if part)
 
-    def _labelled(self, value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(self._labelled, value))
-        if isinstance(value, Program):
-            return Program(self._labelled(value.low.source), value.paths)
-        if not isinstance(compat.opened(value), core.Jaxpr):
-            return value
-        if value not in self._copies:
-            eqns = list(map(self._label, compat.opened(value).eqns))
-            self._copies[value] = compat.with_eqns(value, eqns)
-        return self._copies[value]
-
     def _label(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
-        key = eqn.primitive.name, describe.users_line(eqn)
+        key = eqn.primitive.name, describe.users_line(eqn), summarize(eqn.source_info)
         number = self._labels.setdefault(key, len(self._labels))
         names = eqn.source_info.name_stack.extend(f"{_LABEL}{number}")
-        params = {name: self._labelled(value) for name, value in eqn.params.items()}
-        return eqn.replace(params=params, source_info=eqn.source_info.replace(name_stack=names))
+        return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+
+
+def _entry(kernel: str, path: Sequence[tuple[str, str | None, str]]) -> tuple[str, str]:
+    """The operation, and the user's line or else the library's."""
+    operation, _, source = path[-1] if path else _UNLABELLED
+    # A dot that has taken in a transpose goes by that one's label.
+    operation = next((name for mark, name in _CONTRACTIONS.items() if mark in kernel), operation)
+    return operation, next((line for _, line, _ in path[::-1] if line), source)
 
 
 def kernels_of(compiled: Any) -> dict[str, str]:

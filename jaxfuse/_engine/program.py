@@ -47,3 +47,4 @@ class Outcome(NamedTuple):
     jaxpr: Jaxpr
     groups: Sequence[Group] = ()
     notes: Sequence[str] = ()
+    seconds: float = 0.0

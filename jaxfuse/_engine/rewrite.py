@@ -59,10 +59,7 @@ class _Rewriter:
     def improve(self, graph: Graph) -> None:
         self._run("first", graph)
         for eqn in graph.of_kind(WITH_BODIES):
-            graph.refresh(eqn)
-            if any(compat.contains(body.jaxpr, is_contraction) for body in bodies_of(eqn)):
-                unpack_inside(graph, eqn, self.loader)
-                self._enter(graph, eqn)
+            self._enter(graph, eqn)
         self._run("graph", graph)
 
     def _run(self, scope: str, subject: Graph | Loop) -> None:
@@ -70,9 +67,15 @@ class _Rewriter:
             if rule.scope == scope and self.planner.uses(rule.name):
                 if isinstance(subject, Graph):
                     sharding.propagate(subject)
+                elif subject.successors is not None:
+                    return
                 module.apply(subject, self.planner)
 
     def _enter(self, graph: Graph, eqn: JaxprEqn) -> None:
+        graph.refresh(eqn)
+        if not any(compat.contains(body.jaxpr, is_contraction) for body in bodies_of(eqn)):
+            return
+        unpack_inside(graph, eqn, self.loader)
         bodies = bodies_of(eqn)
         if self._can_hoist(eqn):
             self._enter_loop(graph, eqn, bodies)
@@ -87,7 +90,7 @@ class _Rewriter:
         body = self._load(graph, eqn, bodies[-1].jaxpr, *inside)
         loop = Loop(graph, eqn, bodies[-1], body, self.recomputes)
         self._run("instead", loop)
-        if loop.successors:
+        if loop.successors is not None:
             graph.settle()
             sharding.propagate(graph)
             for successor in loop.successors:

@@ -1,21 +1,29 @@
 """What it takes to run a program on made-up inputs without anyone noticing."""
 
+import contextlib
+import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import multihost_utils
 from jax.extend.core import JaxprEqn
-from jaxfuse._base import compat
+from jax.extend.core.primitives import jit_p
+from jaxfuse._base import compat, given
 from jaxfuse._base.compat import Jaxpr, Spec
 from jaxfuse._base.options import Options
+from jaxfuse._engine.mapping import with_each_eqn
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
+from jaxfuse._graph.bodies import Body, bodies_of
 from jaxfuse._graph.graph import explicit_spec, partition_spec
+from jaxfuse._graph.loop import ASSUMED_STEPS
 
 FOREIGN_CODE = (
     "callback",
@@ -25,6 +33,9 @@ FOREIGN_CODE = (
     "call_tf",
     "custom_partition",
 )
+# The least and the most steps of a while loop in a trial, on made-up inputs and on the call's own.
+GUESSED_STEPS, GIVEN_STEPS = (ASSUMED_STEPS, 32), (0, 256)
+_BOUNDED_SCOPE = "jaxfuse_bounded"
 
 
 def obstacle(program: Program, options: Options, setting: Setting) -> str | None:
@@ -33,8 +44,8 @@ def obstacle(program: Program, options: Options, setting: Setting) -> str | None
     types = [var.aval for var in (*source.invars, *source.outvars)]
     if program.has_state or compat.observable(source.effects):
         return "it has effects"
-    if compat.contains(source, lambda eqn: compat.name_of(eqn) == "while"):
-        return "a while loop might not end on made-up inputs"
+    if has_while(source) and compat.contains(_bounded(source, GUESSED_STEPS), _is_unbounded):
+        return "a while loop in a solver might not end on made-up inputs"
     if compat.contains(source, _is_foreign):
         return "it calls code outside JAX"
     if any(jax.export.is_symbolic_dim(dim) for value in types for dim in value.shape):
@@ -71,16 +82,85 @@ def agreement(setting: Setting) -> Callable[[Any], Any]:
     return agree
 
 
-def made_up_inputs(jaxpr: Jaxpr, setting: Setting) -> list[jax.Array]:
+@contextlib.contextmanager
+def unnoticed() -> Iterator[None]:
+    """Nothing in the block belongs to the trace or the lowering that is under way."""
+    with (
+        jax.core.eval_context(),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),
+    ):
+        yield
+
+
+def has_while(jaxpr: Jaxpr) -> bool:
+    return compat.contains(jaxpr, lambda eqn: compat.name_of(eqn) == "while")
+
+
+def given_inputs(program: Program, setting: Setting) -> dict[int, Any]:
+    """The call's own arrays, by input, where they decide how long a loop runs."""
+    arrays = given.by_path() if setting.devices == 1 and has_while(program.source) else {}
+    found = (arrays.get(path or "") for path in program.paths)
+    return {
+        index: x
+        for index, (x, var) in enumerate(zip(found, program.source.invars))
+        if isinstance(x, jax.Array | np.ndarray)
+        and not isinstance(x, jax.core.Tracer)
+        and (x.shape, jax.typeof(x).dtype) == (var.aval.shape, var.aval.dtype)
+    }
+
+
+def sure_to_end(jaxpr: Jaxpr, has_given_inputs: bool) -> Jaxpr:
+    """The same program, with a bound on the steps of each while loop."""
+    steps = GIVEN_STEPS if has_given_inputs else GUESSED_STEPS
+    return _bounded(jaxpr, steps) if has_while(jaxpr) else jaxpr
+
+
+def _bounded(jaxpr: Jaxpr, steps: tuple[int, int]) -> Jaxpr:
+    def bounded(eqn: JaxprEqn) -> JaxprEqn:
+        if not _is_unbounded(eqn):
+            return eqn
+        loop = functools.partial(_counting_loop, bodies_of(eqn), *steps)
+        params = compat.jit_params(compat.trace_closed(loop, [x.aval for x in eqn.invars]))
+        return eqn.replace(primitive=jit_p, params=params)
+
+    return with_each_eqn(jaxpr, bounded)
+
+
+def _counting_loop(bodies: Sequence[Body], least: int, most: int, *operands: Any) -> list[Any]:
+    start = len(operands) - bodies[1].passing.count("carried")
+
+    def run(body: Body, carry: list[Any]) -> list[Any]:
+        consts = (operands[i] for i in body.operands if i < start)
+        return compat.evaluate(compat.with_constants_held(body.jaxpr), *consts, *carry)
+
+    def goes_on(state: Any) -> Any:
+        return (state[0] < least) | (state[0] < most) & jnp.any(*run(bodies[0], state[1]))
+
+    with jax.named_scope(_BOUNDED_SCOPE):
+        first = 0, list(operands[start:])
+        return lax.while_loop(goes_on, lambda s: (s[0] + 1, run(bodies[1], s[1])), first)[1]
+
+
+def _is_unbounded(eqn: JaxprEqn) -> bool:
+    return compat.name_of(eqn) == "while" and _BOUNDED_SCOPE not in str(eqn.source_info.name_stack)
+
+
+def noise(shape: Sequence[int], dtype: Any) -> Any:
     """Small random floats, and zeros, which are safe as indices, for every other type."""
-    noise = np.random.default_rng(0).uniform(-0.05, 0.05, 4099).astype(np.float32)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.zeros(shape, dtype)
+    return np.resize(np.random.default_rng(0).uniform(-0.05, 0.05, 4099).astype(dtype), shape)
+
+
+def inputs_for(jaxpr: Jaxpr, setting: Setting, known: Mapping[int, Any]) -> list[jax.Array]:
+    """Those that are `known`, and made-up ones for the rest."""
     inputs = []
-    for var, fact in zip(jaxpr.invars, setting.facts):
+    for index, (var, fact) in enumerate(zip(jaxpr.invars, setting.facts)):
         value = var.aval
-        if jnp.issubdtype(value.dtype, jnp.inexact):
-            array = np.resize(noise.astype(value.dtype), value.shape)
-        else:
-            array = jnp.zeros(value.shape, value.dtype)
+        array = known[index] if index in known else noise(value.shape, value.dtype)
         sharding = _sharding(value, fact.spec or explicit_spec(var), setting)
         if sharding is None:
             inputs.append(jax.device_put(array))

@@ -46,14 +46,7 @@ def answers_for(
         return {}, f'It cannot be measured, since {obstacle}, so "auto" decides.'
     agree = trial.agreement(setting) if may_run else lambda value: value
     key = tuning_cache.key_for(program, options, setting)
-    # Nothing here belongs to the trace or the lowering that is under way.
-    with (
-        jax.core.eval_context(),
-        jax.transfer_guard("allow"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.debug_key_reuse(False),
-    ):
+    with trial.unnoticed():
         answers = agree(tuning_cache.load(key))
         if answers is None and may_run:
             answers = _Search(program, options, setting, agree, realise).run()
@@ -89,6 +82,7 @@ class _Search:
         self.realise = realise
         self.started = time.monotonic()
         self.trial_seconds = 0.0
+        self._given = trial.given_inputs(program, setting)
 
     def run(self) -> Answers:
         best = self._plan({})
@@ -103,6 +97,7 @@ class _Search:
         with progress:
             if best.merges and not self._beats(best, original, is_favourite=True):
                 best = original
+            progress.update()
             tried.add(original.merges)
             while self._has_time() and (doubtful := self._doubtful(best, flipped)):
                 flipped.add(doubtful.kind)
@@ -146,6 +141,9 @@ class _Search:
     def _beats(self, rival: _Candidate, holder: _Candidate, is_favourite: bool = False) -> bool:
         """Noise comes in spells, so the cost model's favourite loses only a whole race."""
         start = time.monotonic()
+        if not self._can_race(holder):
+            self.trial_seconds = math.inf
+            return is_favourite
         calls = [self._compiled(holder), self._compiled(rival)]
         # One race may take a third of the time that is left, so that others get a turn.
         deadline = time.monotonic() + self._seconds_left() / 3
@@ -162,16 +160,26 @@ class _Search:
             if is_clear or len(times) == MOST_ROUNDS or self.agree(time.monotonic() > deadline):
                 return low > 1 and middle > BEYOND_NOISE
 
+    def _can_race(self, holder: _Candidate) -> bool:
+        """Whether the time that is left is enough for the shortest race, going by one call."""
+        call = self._compiled(holder)
+        start = time.monotonic()
+        jax.block_until_ready(call())
+        return self.agree(
+            2 * (2 + LEAST_ROUNDS) * (time.monotonic() - start) < self._seconds_left()
+        )
+
     def _compiled(self, candidate: _Candidate) -> timing.Call:
         if candidate.call is None:
             jaxpr, setting = (
                 self.realise(candidate.jaxpr) if self.realise else (candidate.jaxpr, None)
             )
-            inputs = trial.made_up_inputs(jaxpr, setting) if setting else self._inputs
+            inputs = trial.inputs_for(jaxpr, setting, {}) if setting else self._inputs
+            jaxpr = trial.sure_to_end(jaxpr, bool(self._given) and not setting)
             fn = jax.jit(functools.partial(compat.evaluate, jaxpr))
             candidate.call = functools.partial(fn.lower(*inputs).compile(), *inputs)
         return candidate.call
 
     @functools.cached_property
     def _inputs(self) -> list[jax.Array]:
-        return trial.made_up_inputs(self.program.source, self.setting)
+        return trial.inputs_for(self.program.source, self.setting, self._given)

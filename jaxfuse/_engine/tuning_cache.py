@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -50,12 +50,15 @@ def key_for(program: Program, options: Options, setting: Setting) -> str:
         [(axis.argument, axis.axis, axis.range_of(size)) for axis, size in program.bucketed],
         program.bucketed.fixed,
         (sorted(options.rules), options.min_branches, options.time_budget),
-        (setting.mesh, setting.devices, jax.devices()[0].device_kind, _processor()),
-        (
-            os.environ.get("XLA_FLAGS"),
-            *map(importlib.metadata.version, ("jax", "jaxlib", "jaxfuse")),
-        ),
+        (setting.mesh, setting.devices),
     ]
+    return key_of(parts)
+
+
+def key_of(question: Sequence[object]) -> str:
+    """For an answer that holds on this machine, with these versions."""
+    machine = jax.devices()[0].device_kind, _processor(), os.environ.get("XLA_FLAGS")
+    parts = [*question, *machine, *map(importlib.metadata.version, ("jax", "jaxlib", "jaxfuse"))]
     # Some parameters print an address.
     text = re.sub(r"0x[0-9a-f]+", "", "\n".join(map(str, parts)))
     return hashlib.sha256(text.encode()).hexdigest()

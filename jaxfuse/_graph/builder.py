@@ -225,7 +225,8 @@ class Builder:
         specs = {self.graph.spec(part) for part in parts}
         if None in specs:
             raise Refusal(
-                "The operands' sharding is not visible, so a merge might add communication."
+                "The operands' sharding is not visible, so a merge might add communication.",
+                "Decorate the function that jax.jit is applied to.",
             )
         kinds = {(aval(part).manual_axis_type, aval(part).memory_space) for part in parts}
         if len(specs) > 1 or len(kinds) > 1:

@@ -16,7 +16,7 @@ from jaxfuse._graph.primitives import CUTS, REPEATABLE, VIEWS
 
 
 class Refusal(Exception):
-    """A rewrite cannot be proved safe. The message, a sentence, goes into the report."""
+    """A rewrite cannot be proved safe. The report gets its sentence, and any advice after it."""
 
 
 @contextlib.contextmanager

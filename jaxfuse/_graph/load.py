@@ -113,6 +113,16 @@ def is_unpacking(eqn: JaxprEqn) -> bool:
     return name_of(eqn) in views and UNPACKING_SCOPE in str(eqn.source_info.name_stack)
 
 
+def restacking(graph: Graph, value: Atom) -> JaxprEqn | None:
+    """The equation that makes `value` from layers that `pack` has stored apart, if one does."""
+    eqn = graph.producer(value, "stack")
+    return eqn if eqn and is_restacking(eqn) else None
+
+
+def is_restacking(eqn: JaxprEqn) -> bool:
+    return name_of(eqn) == "stack" and UNPACKING_SCOPE in str(eqn.source_info.name_stack)
+
+
 def _undo_unpacking(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
     """A join or a transpose that the function itself makes may have been made by `pack`."""
     name, params = name_of(eqn), eqn.params

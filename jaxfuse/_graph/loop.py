@@ -81,8 +81,8 @@ class Loop:
         self.ys = list(eqn.outvars[len(carried) :])
         # Values of the body that are offered for every step. The loop stores those that get used.
         self.histories: dict[Var, Atom] = {}
-        # The loops that a rule has put in its place.
-        self.successors: Sequence[JaxprEqn] = ()
+        # If a rule has put other equations in its place, those of them that have bodies.
+        self.successors: Sequence[JaxprEqn] | None = None
 
     @staticmethod
     def opened(outer: Graph, eqn: JaxprEqn, options: Options) -> "Loop":

@@ -1,7 +1,7 @@
 """Decide how to store each weight: rewrite as if work on weights were free, and see what it did."""
 
 import dataclasses
-import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,34 +14,41 @@ from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import disabled
 from jaxfuse._base.report import Report
 from jaxfuse._base.rules import TABLE
-from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine import tuning
 from jaxfuse._engine.optimise import report_on
 from jaxfuse._engine.program import Outcome
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._graph.graph import Fact
-from jaxfuse._packing import names, ties
+from jaxfuse._graph.load import is_restacking
+from jaxfuse._packing import move, names, ties
 from jaxfuse._packing.layout import Leaf, Pack, Part
-from jaxfuse._packing.origins import Join, Use, find_uses
+from jaxfuse._packing.origins import Join, Use, follow
+from jaxfuse._packing.referee import Referee
 from jaxfuse._transform.capture import Captured
 
 # The others are left to `apply`, which knows the sizes.
 RULES = frozenset(rule.name for rule in TABLE if rule.packs)
 
 
+# A scan copies a smaller slice within the nearest caches. More layers would compile slowly.
+LEAST_UNSTACKED, MOST_LAYERS = 2**15, 128
+
+
 def choose_packs(
     found: Captured, leaves: Sequence[Leaf], identity: Mapping[str, int]
 ) -> tuple[list[Pack], Report]:
     """`leaves` are the arrays of the first argument, and `identity` tells which are one array."""
-    tied: set[str] = set()
+    left: dict[str, str] = {}
     # Leaving an array changes what is best for the others, so choose again.
     while len(set(identity.values())) < len(identity):
-        copied = ties.copied(_choose(found, leaves, tied, may_measure=False)[0], identity)
-        if copied <= tied:
+        copied = ties.copied(_choose(found, leaves, left, may_measure=False)[0], identity)
+        if copied <= left.keys():
             break
-        tied |= copied
-    chosen, report = _choose(found, leaves, tied, may_measure=True)
+        left |= dict.fromkeys(copied, ties.REASON)
+    chosen, report = _choose(found, leaves, left, may_measure=True)
+    if objections := _objections(found, leaves, chosen):
+        chosen, report = _choose(found, leaves, left | objections, may_measure=True)
     # A measurement may have brought up other packs.
     copied = ties.copied(chosen, identity)
     reason = "It would be packed with an array that stands in two leaves, and is stored only once."
@@ -53,34 +60,83 @@ def choose_packs(
 
 
 def _choose(
-    found: Captured, leaves: Sequence[Leaf], tied: set[str], may_measure: bool
+    found: Captured, leaves: Sequence[Leaf], left: Mapping[str, str], may_measure: bool
 ) -> tuple[list[Pack], Report]:
-    """The leaves at the paths `tied` are left as they are."""
+    """`left` has the paths of leaves that are neither joined nor transposed, and the reasons."""
     program, plain, first = found.program.low, found.setting, found.first_argument
-    inputs = [first + index for index, leaf in enumerate(leaves) if leaf.path not in tied]
-    # A weak type would not survive being saved, and a ref is no weight.
-    weights = [i for i in inputs if _is_weight(program.source.invars[i].aval)]
+    weights = _weights(found, leaves)
     facts = list(plain.facts)
     for i in weights:
-        facts[i] = dataclasses.replace(facts[i], reuse=math.inf)
+        if leaves[i - first].path not in left:
+            facts[i] = dataclasses.replace(facts[i], reuse=math.inf)
     setting = dataclasses.replace(plain, facts=tuple(facts))
     rules = frozenset() if disabled() else found.options.rules & RULES
     options = dataclasses.replace(found.options, rules=rules)
 
     def packs_of(jaxpr: Jaxpr) -> list[Pack]:
-        uses = find_uses(jaxpr, {jaxpr.invars[i]: i - first for i in weights})
-        return _packs(uses, leaves, tied)
+        uses = follow(jaxpr, {jaxpr.invars[i]: i - first for i in weights}).uses
+        return _unstacked(found, leaves, uses, _packs(uses, leaves, left))
 
     answers, notes = {}, []
     if options.policy == "measure" and may_measure:
-        realise = functools.partial(_as_applied, found, leaves, first)
         answers, note = tuning.answers_for(
-            program, options, setting, True, lambda j: realise(packs_of(j))
+            program, options, setting, True, lambda j: _as_applied(found, leaves, packs_of(j))
         )
         notes.append(note)
     planner = Planner(options, setting.platforms[0], answers=answers, explaining=True)
     jaxpr = rewrite(program.source, setting, planner, always_normalise=True)
     return packs_of(jaxpr), report_on(program, Outcome(jaxpr, planner.groups, notes))
+
+
+def _objections(found: Captured, leaves: Sequence[Leaf], packs: Sequence[Pack]) -> dict[str, str]:
+    """The leaves that a clock would not have packed, by path, with the reasons."""
+    setting, first, backend = found.setting, found.first_argument, jax.default_backend()
+    is_here = {found.options.platform or backend, *setting.platforms} == {backend}
+    if found.options.policy != "auto" or not is_here or setting.devices > 1:
+        return {}
+    planner = Planner(dataclasses.replace(found.options, rules=frozenset()), backend)
+    jaxpr = rewrite(found.program.low.source, setting, planner, always_normalise=True)
+    walk = follow(jaxpr, {jaxpr.invars[i]: i - first for i in _weights(found, leaves)})
+    readers = {leaves[index].path: reader for index, reader in walk.readers.items()}
+    types = (jaxpr.invars[first + index].aval for index in walk.readers)
+    referee = Referee(found.options, sum(value.size * value.dtype.itemsize for value in types))
+    objections = {}
+    for pack in packs:
+        paths = [part.leaf.path for part in pack.parts]
+        is_moved = not dataclasses.replace(pack, unstacked=False).is_unchanged
+        if is_moved and readers.keys() >= set(paths):
+            reason = referee.objection(pack, [readers[path] for path in paths])
+            objections |= dict.fromkeys(paths, reason) if reason else {}
+    return objections
+
+
+def _unstacked(
+    found: Captured, leaves: Sequence[Leaf], uses: dict[int, set[Use]], packs: list[Pack]
+) -> list[Pack]:
+    """The same packs, with large ones that only scans read stored layer by layer."""
+    setting = found.setting
+    is_cpu = (found.options.platform or setting.platforms[0]) == "cpu"
+    if not is_cpu or setting.devices > 1 or disabled():
+        return packs
+    sliced = {leaves[i].path for i, own in uses.items() if own and all(u.is_sliced for u in own)}
+    reason = "A scan would copy each layer's slice at every call."
+    apart = [
+        dataclasses.replace(p, unstacked=True, reason=reason if p.is_unchanged else p.reason)
+        if all(part.leaf.path in sliced for part in p.parts)
+        and 1 < p.shape[0] <= MOST_LAYERS
+        and math.prod(p.shape[1:]) >= LEAST_UNSTACKED
+        else p
+        for p in packs
+    ]
+    # Unless every scan is then unrolled, each call would stack the layers again.
+    is_lost = apart == packs or compat.contains(_as_applied(found, leaves, apart)[0], is_restacking)
+    return packs if is_lost else apart
+
+
+def _weights(found: Captured, leaves: Sequence[Leaf]) -> list[int]:
+    """Among the program's inputs. A weak type would not survive being saved."""
+    inputs = range(found.first_argument, found.first_argument + len(leaves))
+    return [i for i in inputs if _is_weight(found.program.low.source.invars[i].aval)]
 
 
 def _is_weight(value: Any) -> bool:
@@ -93,7 +149,9 @@ def _is_weight(value: Any) -> bool:
     )
 
 
-def _packs(uses: dict[int, set[Use]], leaves: Sequence[Leaf], tied: set[str]) -> list[Pack]:
+def _packs(
+    uses: dict[int, set[Use]], leaves: Sequence[Leaf], left: Mapping[str, str]
+) -> list[Pack]:
     packs: list[Pack] = []
     placed: set[int] = set()
     for index, leaf in enumerate(leaves):
@@ -101,11 +159,14 @@ def _packs(uses: dict[int, set[Use]], leaves: Sequence[Leaf], tied: set[str]) ->
             continue
         own = uses.get(index, set())
         join = next((use.source for use in own if isinstance(use.source, Join)), None)
-        alone = Pack.of(leaf, ties.REASON if leaf.path in tied else _why_left(own))
+        alone = Pack.of(leaf, left.get(leaf.path) or _why_left(own))
         orders = {use.order for use in own}
         order = orders.pop() if len(orders) == 1 else None
-        if join and (pack := _joined(join, order, uses, leaves)):
-            placed.update(member for member, _ in join.members)
+        members = [member for member, _ in join.members] if join else [index]
+        if any(leaves[member].path in left for member in members):
+            pack = alone
+        elif join and (pack := _joined(join, order, uses, leaves)):
+            placed.update(members)
         elif order and not join and Part(leaf, order).is_transposed:
             pack = Pack(leaf.path, (Part(leaf, order),), "Its dot reads it faster in this order.")
         else:
@@ -147,10 +208,10 @@ def _why_left(uses: set[Use]) -> str:
 
 
 def _as_applied(
-    found: Captured, leaves: Sequence[Leaf], first: int, packs: Sequence[Pack]
+    found: Captured, leaves: Sequence[Leaf], packs: Sequence[Pack]
 ) -> tuple[Jaxpr, Setting]:
     """The program that `apply` would run with these packs, for timing."""
-    source, setting = found.program.low.source, found.setting
+    source, setting, first = found.program.low.source, found.setting, found.first_argument
     if all(pack.is_unchanged for pack in packs):
         return source, setting
     place = {leaf.path: first + index for index, leaf in enumerate(leaves)}
@@ -158,23 +219,22 @@ def _as_applied(
     groups = [[place[part.leaf.path] for part in pack.parts] for pack in packs]
 
     def packed(*values: Any) -> list[Any]:
-        joined = [
-            values[g[0]] if p.is_unchanged else p.join(jnp, [values[i] for i in g])
-            for p, g in zip(packs, groups)
-        ]
-        return [*joined, *(values[i] for i in others)]
+        own = (move.join(pack, [values[i] for i in group]) for pack, group in zip(packs, groups))
+        return [*itertools.chain(*own), *(values[i] for i in others)]
 
     def applied(*values: Any) -> list[Any]:
-        inputs = dict(zip(others, values[len(packs) :]))
-        with jax.named_scope(UNPACKING_SCOPE):
-            for pack, group, value in zip(packs, groups, values):
-                inputs.update(zip(group, pack.cut(jnp, value)))
+        inputs, rest = {}, iter(values)
+        for pack, group in zip(packs, groups):
+            inputs.update(zip(group, move.cut(pack, [next(rest) for _ in pack.stored])))
+        inputs.update(zip(others, rest))
         return compat.evaluate(source, *(inputs[i] for i in range(len(inputs))))
 
     packing = compat.trace_closed(packed, [var.aval for var in source.invars])
     jaxpr = compat.trace_closed(applied, [x.aval for x in packing.outvars])
     specs = [
-        pack.packed_spec(setting.facts[group[0]].spec, ()) for pack, group in zip(packs, groups)
+        pack.packed_spec(setting.facts[group[0]].spec, ())
+        for pack, group in zip(packs, groups)
+        for _ in pack.stored
     ]
     facts = (*(Fact(spec=spec) for spec in specs), *(setting.facts[i] for i in others))
     setting = dataclasses.replace(setting, facts=facts)

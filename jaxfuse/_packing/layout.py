@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jaxfuse._base.sequences import inserted, with_item
 
 
@@ -33,7 +34,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Pack:
-    """One packed array. `xp` is `numpy` or `jax.numpy`."""
+    """One packed array, or its layers. `xp` is `numpy` or `jax.numpy`."""
 
     name: str
     parts: tuple[Part, ...]
@@ -43,6 +44,8 @@ class Pack:
     stacked: bool = False
     # Each of this many devices holds its share of every part, side by side.
     shards: int = 1
+    # Whether each index of the first axis, a layer, is stored as an array of its own.
+    unstacked: bool = False
 
     @staticmethod
     def of(leaf: Leaf, reason: str) -> "Pack":
@@ -51,7 +54,7 @@ class Pack:
 
     @property
     def is_unchanged(self) -> bool:
-        return len(self.parts) == 1 and not self.parts[0].is_transposed
+        return len(self.parts) == 1 and not self.parts[0].is_transposed and not self.unstacked
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,7 +65,20 @@ class Pack:
             return inserted(first, self.axis, len(self.parts))
         return with_item(first, self.axis, sum(part.shape[self.axis] for part in self.parts))
 
-    def join(self, xp: Any, leaves: Sequence[Any]) -> Any:
+    @property
+    def stored(self) -> list[Leaf]:
+        """Its entries in the packed tree."""
+        whole = replace(self.parts[0].leaf, path=self.name, shape=self.shape)
+        if not self.unstacked:
+            return [whole]
+        return [Leaf(f"{self.name}.{i}", self.shape[1:], whole.dtype) for i in range(self.shape[0])]
+
+    def join(self, xp: Any, leaves: Sequence[Any]) -> list[Any]:
+        """An array for each of `stored`."""
+        whole = self._joined(xp, leaves)
+        return list(whole) if self.unstacked else [whole]
+
+    def _joined(self, xp: Any, leaves: Sequence[Any]) -> Any:
         arrays = [xp.transpose(leaf, part.order) for leaf, part in zip(leaves, self.parts)]
         if len(arrays) == 1:
             return arrays[0]
@@ -71,7 +87,8 @@ class Pack:
         joined = xp.concatenate([self._by_shard(array) for array in arrays], self._inner_axis)
         return joined.reshape(self.shape)
 
-    def cut(self, xp: Any, packed: Any) -> list[Any]:
+    def cut(self, xp: Any, stored: Sequence[Any]) -> list[Any]:
+        packed = (np if xp is np else lax).stack(stored) if self.unstacked else stored[0]
         if len(self.parts) == 1:
             arrays = [packed]
         elif self.stacked:
@@ -92,13 +109,14 @@ class Pack:
         ]
 
     def packed_spec(self, spec: Sequence[Any] | None, whole: Any) -> Any:
-        """The packed array's sharding, from the first leaf's. A new axis gets `whole`."""
+        """The stored arrays' sharding, from the first leaf's. A new axis gets `whole`."""
         if spec is None:
             return None
         moved = tuple(spec[axis] for axis in self.parts[0].order)
-        return inserted(moved, self.axis, whole) if self.stacked else moved
+        return (inserted(moved, self.axis, whole) if self.stacked else moved)[self.unstacked :]
 
     def leaf_specs(self, spec: Sequence[Any]) -> list[list[Any]]:
+        spec = (None, *spec) if self.unstacked else spec
         own = with_item(spec, self.axis) if self.stacked else spec
         return [[own[axis] for axis in np.argsort(part.order)] for part in self.parts]
 
@@ -121,6 +139,8 @@ class Pack:
         """Whether the parts fit together."""
         parts = self.parts
         if not parts or any(sorted(p.order) != list(range(len(p.leaf.shape))) for p in parts):
+            return False
+        if self.unstacked and not all(part.shape and part.shape[0] for part in parts):
             return False
         if len(parts) == 1:
             return True

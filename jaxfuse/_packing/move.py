@@ -13,31 +13,31 @@ from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._packing.layout import Pack
 
 
-def join(pack: Pack, leaves: Sequence[Any]) -> Any:
+def join(pack: Pack, leaves: Sequence[Any]) -> list[Any]:
     if pack.is_unchanged:
-        return _on_device(leaves[0])
+        return [_on_device(leaves[0])]
     if _any_traced(leaves):
         return pack.join(jnp, leaves)
     if all(isinstance(leaf, np.ndarray) for leaf in leaves):
-        return _on_device(np.ascontiguousarray(pack.join(np, leaves)))
+        return [_on_device(np.ascontiguousarray(array)) for array in pack.join(np, leaves)]
     placement = _named_sharding(leaves[0])
     if placement is not None:
         placement = placement.update(spec=jax.P(*pack.packed_spec(_entries(leaves[0]), None)))
     return _compiled(_join_bits, pack.anonymous(), placement)(leaves)
 
 
-def cut(pack: Pack, packed: Any) -> list[Any]:
+def cut(pack: Pack, stored: list[Any]) -> list[Any]:
     if pack.is_unchanged:
-        return [packed]
-    if _any_traced([packed]):
+        return stored
+    if _any_traced(stored):
         with jax.named_scope(UNPACKING_SCOPE):
-            return pack.cut(jnp, packed)
-    if isinstance(packed, np.ndarray):
-        return [np.array(leaf, order="C") for leaf in pack.cut(np, packed)]
-    whole = _named_sharding(packed)
-    specs = pack.leaf_specs(_entries(packed)) if whole else []
+            return pack.cut(jnp, stored)
+    if all(isinstance(array, np.ndarray) for array in stored):
+        return [np.array(leaf, order="C") for leaf in pack.cut(np, stored)]
+    whole = _named_sharding(stored[0])
+    specs = pack.leaf_specs(_entries(stored[0])) if whole else []
     placements = tuple(whole.update(spec=jax.P(*spec)) for spec in specs) if whole else None
-    return list(_compiled(_cut_bits, pack.anonymous(), placements)(packed))
+    return list(_compiled(_cut_bits, pack.anonymous(), placements)(stored))
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,12 +45,14 @@ def _compiled(move: Any, pack: Pack, placement: Any) -> Any:
     return jax.jit(functools.partial(move, pack), out_shardings=placement)
 
 
-def _join_bits(pack: Pack, leaves: Sequence[jax.Array]) -> jax.Array:
-    return lax.bitcast_convert_type(pack.join(jnp, list(map(_bits, leaves))), leaves[0].dtype)
+def _join_bits(pack: Pack, leaves: Sequence[jax.Array]) -> list[jax.Array]:
+    stored = pack.join(jnp, list(map(_bits, leaves)))
+    return [lax.bitcast_convert_type(x, leaves[0].dtype) for x in stored]
 
 
-def _cut_bits(pack: Pack, packed: jax.Array) -> tuple[jax.Array, ...]:
-    return tuple(lax.bitcast_convert_type(x, packed.dtype) for x in pack.cut(jnp, _bits(packed)))
+def _cut_bits(pack: Pack, stored: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    leaves = pack.cut(jnp, list(map(_bits, stored)))
+    return tuple(lax.bitcast_convert_type(x, stored[0].dtype) for x in leaves)
 
 
 def _bits(array: jax.Array) -> jax.Array:

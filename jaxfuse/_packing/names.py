@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxfuse._packing.layout import Pack
 
-_MARK = re.compile(r"@\d{10}$")
+_MARK = re.compile(r"@\d{10}(\.\d+)?$")
 
 
 def stem(pack: Pack) -> str:
@@ -45,7 +45,7 @@ def why_missing(pack: Pack, given: Iterable[Any]) -> str:
     """The message for a tree with the keys `given`, which lacks `pack`."""
     paths = [part.leaf.path for part in pack.parts]
     held = ", ".join(map(repr, paths[:3])) + (" and more" if len(paths) > 3 else "")
-    start = f"The packed tree has no leaf {pack.name!r}, which holds {held}."
+    start = f"The packed tree has no leaf {pack.stored[0].path!r}, which holds {held}."
     for key in map(str, given):
         if key not in paths and re.sub(r"\+\d+$", "", _MARK.sub("", key)) in paths:
             return (

@@ -47,6 +47,8 @@ class Origin:
     axes: Axes
     # Whether only casts and views lie between, so that a change of order reaches the dot.
     direct: bool = True
+    # Whether it is one step's slice, in a scan.
+    is_sliced: bool = False
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -60,22 +62,30 @@ class Use(NamedTuple):
     # None if the use is not a dot, or would gain nothing from another order.
     order: tuple[int, ...] | None
     is_dot: bool
+    is_sliced: bool
 
 
-def find_uses(jaxpr: Jaxpr, leaves: dict[Var, int]) -> dict[int, set[Use]]:
-    """Every way in which each leaf is finally used."""
-    walk = _Walk()
-    walk.run(jaxpr, {var: (_whole(index, shape(var)),) for var, index in leaves.items()})
-    return walk.uses
+class Walk(NamedTuple):
+    # For each leaf, every way in which it is finally used.
+    uses: dict[int, set[Use]]
+    # A dot that reads it alone, and on which side.
+    readers: dict[int, tuple[JaxprEqn, int]]
+
+
+def follow(jaxpr: Jaxpr, leaves: dict[Var, int]) -> Walk:
+    walker = _Walker()
+    walker.run(jaxpr, {var: (_whole(index, shape(var)),) for var, index in leaves.items()})
+    return Walk(walker.uses, walker.readers)
 
 
 def _whole(source: Source, sizes: Shape) -> Origin:
     return Origin(source, len(sizes), tuple((Factor(*pair),) for pair in enumerate(sizes)))
 
 
-class _Walk:
+class _Walker:
     def __init__(self) -> None:
         self.uses: dict[int, set[Use]] = defaultdict(set)
+        self.readers: dict[int, tuple[JaxprEqn, int]] = {}
 
     def run(self, jaxpr: Jaxpr, origins: dict[Var, tuple[Origin, ...]]) -> None:
         jaxpr = compat.opened(jaxpr)
@@ -89,6 +99,9 @@ class _Walk:
                 origins[eqn.outvars[0]] = result
             else:
                 self._use([o for own in operands for o in own], name_of(eqn) in CONTRACTIONS)
+                for side, own in enumerate(operands if name_of(eqn) == "dot_general" else ()):
+                    sources = (o.source for o in own if isinstance(o.source, int))
+                    self.readers.update(dict.fromkeys(sources, (eqn, side)))
         self._use(
             [o for x in jaxpr.outvars if isinstance(x, Var) for o in origins.get(x, ())], False
         )
@@ -108,15 +121,20 @@ class _Walk:
                 if how == "carried" or not leading:
                     self._use(own, False)
                 else:
-                    inside[var] = tuple(replace(o, axes=o.axes[how == "sliced" :]) for o in own)
+                    inside[var] = tuple(map(_sliced, own)) if how == "sliced" else own
             self.run(body.jaxpr, inside)
 
     def _use(self, origins: Sequence[Origin], is_dot: bool) -> None:
         for origin in origins:
             source = origin.source
-            use = Use(source, origin.order if is_dot and origin.direct else None, is_dot)
+            order = origin.order if is_dot and origin.direct else None
+            use = Use(source, order, is_dot, origin.is_sliced)
             for leaf in [source] if isinstance(source, int) else (m[0] for m in source.members):
                 self.uses[leaf].add(use)
+
+
+def _sliced(origin: Origin) -> Origin:
+    return replace(origin, axes=origin.axes[1:], is_sliced=True)
 
 
 def _carried_through(eqn: JaxprEqn, operands: Sequence[tuple[Origin, ...]]) -> tuple[Origin, ...]:
@@ -183,15 +201,15 @@ def _joined(parts: Sequence[Origin], axis: int, stacked: bool) -> Origin | None:
     if len({tuple(tuple(f.axis for f in own) for own in each) for each in renumbered}) > 1:
         return None
     members = tuple(zip(leaves, (part.order for part in parts)))
-    direct = all(part.direct for part in parts)
+    flags = all(part.direct for part in parts), all(part.is_sliced for part in parts)
     if stacked:
         later = [factor.axis for own in axes[axis:] for factor in own]
         place = min(later, default=first.rank)
         shifted = tuple(tuple(Factor(a + (a >= place), n) for a, n in own) for own in axes)
         new_axes = inserted(shifted, axis, (Factor(place, len(parts)),))
-        return Origin(Join(members, place, True, 1), first.rank + 1, new_axes, direct)
+        return Origin(Join(members, place, True, 1), first.rank + 1, new_axes, *flags)
     along = axes[axis][0].axis
     shards = math.prod(n for own in axes[:axis] for a, n in own if a == along)
     total = Factor(along, sum(each[axis][0].size for each in renumbered))
     new_axes = with_item(axes, axis, (total, *axes[axis][1:]))
-    return Origin(Join(members, along, False, shards), first.rank, new_axes, direct)
+    return Origin(Join(members, along, False, shards), first.rank, new_axes, *flags)

@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxfuse._base import display, failure
 from jaxfuse._base.report import PackedWeight, Report
 from jaxfuse._packing import move, names, plan_file, ties
 from jaxfuse._packing.layout import Pack
-from jaxfuse._packing.tree import Tree, check_leaves, describe
+from jaxfuse._packing.tree import Tree, check_leaves, describe, refuse_variables
 from jaxfuse._transform import inspection, wrappers
 
 
@@ -37,7 +37,8 @@ class Plan:
         self._fn, self._tree, self._packs = fn, tree, tuple(packs)
         # A plan keeps its format, since weights are stored under that format's names.
         self._version = version
-        self._report = dataclasses.replace(report, weights=tuple(map(_in_words, packs)))
+        weights = tuple(weight for pack in packs for weight in _in_words(pack))
+        self._report = dataclasses.replace(report, weights=weights)
         self.apply = self.wrap(fn)
 
     def pack(self, params: Any, *, release: bool = False) -> dict[str, Any]:
@@ -56,10 +57,10 @@ class Plan:
             own = [leaves[part.leaf.path] for part in pack.parts]
             if (contents := ties.contents(pack, identity)) not in made:
                 made[contents] = move.join(pack, own)
-            packed[pack.name] = made[contents]
-            if pack.is_unchanged or isinstance(packed[pack.name], jax.core.Tracer):
+            packed.update(zip((entry.path for entry in pack.stored), made[contents]))
+            if pack.is_unchanged or isinstance(made[contents][0], jax.core.Tracer):
                 continue
-            jax.block_until_ready(packed[pack.name])
+            jax.block_until_ready(made[contents])
             for leaf in own if release else ():
                 # One array may be in the tree twice.
                 holders[id(leaf)] -= 1
@@ -73,15 +74,16 @@ class Plan:
         A tree that was never packed, or was packed in another way, is refused.
         """
         packs = self._packs_in(packed)
-        expected = [dataclasses.replace(p.parts[0].leaf, path=p.name, shape=p.shape) for p in packs]
+        expected = [entry for pack in packs for entry in pack.stored]
         check_leaves("The packed tree", packed, expected, names.ADVICE)
         identity = ties.identities(packed)
         leaves: dict[str, Any] = {}
         made: dict[Hashable, list[Any]] = {}
         for pack in packs:
             # Leaves that were one array come back as one.
-            if (contents := (pack.anonymous(), identity[pack.name])) not in made:
-                made[contents] = move.cut(pack, packed[pack.name])
+            keys = [entry.path for entry in pack.stored]
+            if (contents := (pack.anonymous(), *map(identity.get, keys))) not in made:
+                made[contents] = move.cut(pack, [packed[key] for key in keys])
             leaves.update(zip((part.leaf.path for part in pack.parts), made[contents]))
         return self._tree.build(leaves)
 
@@ -110,8 +112,8 @@ class Plan:
             )
         packs = []
         for pack in self._packs:
-            form = [pack] if pack.name in packed else names.apart(pack)
-            if form[0].name not in packed:
+            form = [pack] if pack.stored[0].path in packed else names.apart(pack)
+            if form[0].stored[0].path not in packed:
                 raise ValueError(names.why_missing(pack, packed))
             packs += form
         return packs
@@ -147,7 +149,8 @@ def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -
 
     No values are read, so `jax.ShapeDtypeStruct`s may stand in for arrays, though they cannot show
     that two leaves are one array. The example's sizes choose the layout. A decorated function's
-    options are used.
+    options are used. Under `"auto"`, each kind of large weight is timed in both forms for a second
+    or two, and the answer is kept in the tuning cache.
 
     >>> import jax.numpy as jnp
     >>> def gated(params, x):
@@ -161,6 +164,7 @@ def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -
     (4, 3)
     """
     tree = describe(params)
+    refuse_variables(tree)
     arrays = dict(zip(tree.paths, jax.tree.leaves(params)))
     identity = ties.identities({leaf.path: arrays[leaf.path] for leaf in tree.leaves})
     options = wrappers.options_of(fn)
@@ -187,8 +191,9 @@ def load_plan(path: str | os.PathLike[str], fn: Callable[..., Any], params: Any 
     return Plan(fn, *plan_file.read(path, fn, params))
 
 
-def _in_words(pack: Pack) -> PackedWeight:
+def _in_words(pack: Pack) -> Iterator[PackedWeight]:
     done = {"joined": len(pack.parts) > 1, "transposed": any(p.is_transposed for p in pack.parts)}
+    done["unstacked"] = pack.unstacked
     action = " and ".join(word for word, happened in done.items() if happened) or "left"
     leaves = tuple(f"{part.leaf.path} {display.shape(part.leaf.shape)}" for part in pack.parts)
-    return PackedWeight(pack.name, pack.shape, leaves, action, pack.reason)
+    return (PackedWeight(x.path, x.shape, leaves, action, pack.reason) for x in pack.stored)

@@ -41,7 +41,7 @@ def write(
         "function": _name_of(fn),
         "dots": [report.dots_before, report.dots_after],
         "tree": _plain_tree(tree),
-        "packs": [asdict(pack) for pack in packs],
+        "packs": list(map(_plain_pack, packs)),
     }
     if version > 1:
         content["checksum"] = _checksum(content)
@@ -112,12 +112,26 @@ def _name_of(fn: Callable[..., Any]) -> str:
     return getattr(fn, "__name__", type(fn).__name__)
 
 
+def _plain_pack(pack: Pack) -> dict[str, Any]:
+    """Format 1 has no key for unstacking."""
+    return {key: value for key, value in asdict(pack).items() if key != "unstacked" or value}
+
+
 def _pack_from(
-    version: int, /, name: Any, parts: Any, reason: Any, axis: Any, stacked: Any, shards: Any
+    version: int,
+    /,
+    name: Any,
+    parts: Any,
+    reason: Any,
+    axis: Any,
+    stacked: Any,
+    shards: Any,
+    unstacked: Any = False,
 ) -> Pack:
     own = tuple(_part_from(**entry) for entry in _typed(parts, list))
     how = _count(axis), _typed(stacked, bool), _count(shards, least=1)
-    pack = Pack(name, own, _typed(reason, str), *how)
+    pack = Pack(name, own, _typed(reason, str), *how, _typed(unstacked, bool))
+    _require(version > 1 or not unstacked)
     _require(pack.can_join())
     _require(how == (0, False, 1) if len(own) == 1 else shards == 1 or not stacked)
     _require(name == (names.named(pack).name if version > 1 else names.stem(pack)))

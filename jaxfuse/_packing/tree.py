@@ -48,6 +48,17 @@ def describe(params: Any) -> Tree:
     )
 
 
+def refuse_variables(tree: Tree) -> None:
+    """Keras keeps its arrays in objects that are no pytrees, where nothing could be packed."""
+    for path, value in tree.others.items():
+        if any(hasattr(type(value), name) for name in ("assign", "stateless_call")):
+            raise TypeError(
+                f"params has a {type(value).__name__} at {path!r}, which is no array and cannot be "
+                "packed. For Keras, pass [v.value for v in model.trainable_variables], and call "
+                "model.stateless_call with them."
+            )
+
+
 def check_leaves(
     what: str, given: Mapping[str, Any], expected: Sequence[Leaf], advice: str = _ADVICE
 ) -> None:

@@ -38,6 +38,7 @@ DIFFERENCES = {
     "sharding": "their other operands or their results are sharded differently",
     "layout": "their other operands differ in layout or window size",
 }
+ACCIDENTS = ("settings", "types", "tags")
 
 
 def apply(graph: Graph, planner: Planner) -> None:
@@ -97,7 +98,8 @@ class _Pass:
             if len(eqns) > 1 and not self.merged.issuperset(eqns):
                 field = next(f for f in DIFFERENCES if len({getattr(k, f) for k in keys}) > 1)
                 reason = f"They share an operand, but {DIFFERENCES[field]}."
-                self.planner.near_miss(self.graph, "shared", eqns, reason)
+                advice = "If that is an accident, make them alike." * (field in ACCIDENTS)
+                self.planner.near_miss(self.graph, "shared", eqns, reason, advice)
         for waves in self.waves.values():
             if len(waves) > 1 and any(len(w) == 1 and w[0] not in self.merged for w in waves):
                 reason = "They share an operand, but one depends on a result that needs another."

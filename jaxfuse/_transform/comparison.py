@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxfuse._base import compat, timing
+from jaxfuse._base import compat, given, timing
 from jaxfuse._base.report import Comparison
 from jaxfuse._engine.profiling import Profiler
 from jaxfuse._transform import primitive
@@ -30,13 +30,15 @@ def timed(found: Captured, rounds: int = ROUNDS) -> Comparison:
         return compat.evaluate(program.source, *values)
 
     def merged(*values: Any) -> Any:
-        return call(lambda: as_written(*values), found.options, bucketed=program.bucketed)
+        paths = {id(x): path for x, path in zip(values, program.paths) if path}
+        return call(lambda: as_written(*values), found.options, paths, program.bucketed)
 
     profiler = Profiler(program.low.source)
     with primitive.as_written():
         labelled = jax.jit(functools.partial(compat.evaluate, profiler.jaxpr))
         versions = [labelled.lower(*operands).compile()]
-    versions.append(jax.jit(merged).lower(*operands).compile())
+    with given.offering(lambda: dict(zip(map(str, program.paths), operands))):
+        versions.append(jax.jit(merged).lower(*operands).compile())
     # Each call gets its own copy of a ref, so that the caller's stays as it was.
     calls = [functools.partial(_run, version, operands) for version in versions]
     error = max(map(_difference, *(run() for run in calls)), default=0.0)

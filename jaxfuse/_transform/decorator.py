@@ -57,14 +57,13 @@ def combine_parallel(
         policy: Who decides. `"auto"`: a cost model. `"always"`: every legal merge is made.
             `"measure"`: candidate programs are timed on the device, and the choice is kept on disk.
             A function: it is given each legal `Group`, and returns whether to merge it.
-        rules: Any of `"shared"`, `"sum"`, `"stack"`, `"epilogue"`, `"hoist"` and `"layout"`.
-            None means all.
+        rules: The names of [the rules](rules.md) to use, such as `"shared"`. None means all.
         min_branches: The smallest group to merge.
-        platform: `"cpu"`, `"gpu"` or `"tpu"`: what the cost model decides for. None means JAX's
-            default backend.
+        platform: `"cpu"`, `"gpu"` or `"tpu"`: what the cost model decides for. None means the
+            platform that the function is lowered for.
         buckets: `{argument name: {axis: [(low, high), ...]}}`. Each combination of half-open
             ranges gets its own plan. A size outside every range runs as written.
-        time_budget: The seconds that `"measure"` may spend on one program.
+        time_budget: The seconds that `"measure"` or `prepack` may spend on one program.
 
     >>> import jax.numpy as jnp
     >>> @combine_parallel(policy="always")

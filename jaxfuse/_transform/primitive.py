@@ -179,10 +179,11 @@ _derived_calls: "weakref.WeakKeyDictionary[Jaxpr, dict[Any, Any]]" = weakref.Wea
 
 def _lower(context: Any, *args: Any, **params: Any) -> Any:
     program, options = program_in(params).low, params["options"]
-    with failure.survivable(options):
+    with failure.survivable(options), contextlib.ExitStack() as watched:
         jaxpr = program.source
         if not _suspended.get():
             known = setting.from_lowering(program, options, context, args)
+            watched.enter_context(options.watch(program, known))
             jaxpr = _optimised(program, options, known)
         with compat.undone_on_failure(context):
             if program.has_state:

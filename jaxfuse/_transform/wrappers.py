@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxfuse._base import failure
+from jaxfuse._base import failure, given
 from jaxfuse._base.jitted import function_of, is_jitted, options_of_jit
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._transform import arguments, plain
@@ -120,7 +120,12 @@ def _for_plain(original: Function, options: Options) -> Function:
     def merging(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:
             return original(*args, **kwargs)
-        return caller.call(own + args, kwargs)
+        if options.policy != "measure":
+            return caller.call(own + args, kwargs)
+        with given.offering(
+            lambda: arguments.leaves_by_path(arguments.by_name(fn, own + args, kwargs))
+        ):
+            return caller.call(own + args, kwargs)
 
     return merging
 
