@@ -1,11 +1,10 @@
-"""Fit the cost model to a sweep of shapes, and check it on shapes that it was not fitted on.
+"""Fit the cost model to a sweep of shapes. `benchmarks.audit` checks it.
 
     python -m benchmarks.fit_cost_model sweep FILE [--cases 200] [--seed 0]
     python -m benchmarks.fit_cost_model fit FILE [FILE ...]
-    python -m benchmarks.fit_cost_model check FILE [FILE ...]
 
 `sweep` times random groups as written and merged. `fit` prints the table for
-`jaxfuse/_cost/machines.py`. `check` says how the choices of "auto" fare on a sweep.
+`jaxfuse/_cost/machines.py`.
 """
 
 import argparse
@@ -21,7 +20,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxfuse
 import numpy as np
 import scipy.optimize
 from jax import lax
@@ -33,6 +31,8 @@ from jaxfuse._cost.work import ANY_SIZES, Meter
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.load import Loader
+
+from benchmarks import race
 
 Case = dict[str, Any]
 KINDS = [
@@ -94,7 +94,7 @@ def program(case: Case) -> tuple[Callable[..., Any], list[Any], str]:
         if kind == "conv_sum":
             x, w = (2, m, m, n), (*w[:2], n, k)
         elif kind == "conv_gradients":
-            kernel, w = jax.ShapeDtypeStruct(w, jnp.float32), (2, m, m, n)
+            kernel, w = jax.ShapeDtypeStruct(w, case.get("dtype", "float32")), (2, m, m, n)
 
             def product(x: Any, g: Any) -> Any:
                 return jax.linear_transpose(partial(conv, x), kernel)(g)[0]
@@ -146,6 +146,7 @@ def work_of(jaxpr: Any) -> Counter[str]:
 def sweep(path: Path, cases: int, seed: int) -> None:
     rng, noise = random.Random(seed), np.random.default_rng(0).normal(size=4099).astype(np.float32)
     with path.open("w") as file:
+        print(json.dumps(race.machine() | {"seed": seed}), file=file)
         for _ in range(cases):
             case = draw_case(rng)
             jaxprs = versions(case)
@@ -166,7 +167,7 @@ def sweep(path: Path, cases: int, seed: int) -> None:
 
 
 def read(paths: list[Path]) -> list[tuple[Case, Counter[str], Counter[str]]]:
-    cases = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
+    cases = [json.loads(line) for path in paths for line in path.read_text().splitlines()[1:]]
     works = [(case, *map(work_of, versions(case))) for case in cases]
     return [(case, before, after) for case, before, after in works if before != after]
 
@@ -194,36 +195,11 @@ def fit(paths: list[Path]) -> None:
     print(f"The median error in a speed-up is {typical - 1:.0%}, over {len(rows)} cases.")
 
 
-def check(paths: list[Path]) -> None:
-    outcomes = []
-    for case, _, _ in read(paths):
-        fn, shapes, rule = program(case)
-        args = [[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in side] for side in shapes]
-        if case["kind"] == "packed":
-            turned = [jax.ShapeDtypeStruct(w.shape[::-1], w.dtype) for w in args[1]]
-            fn = jaxfuse.combine_parallel(lambda ws, xs: in_turn(jnp.matmul, xs, ws), rules=rule)
-            report = jaxfuse.explain(jaxfuse.prepack(fn, turned, args[0]))
-        else:
-            report = jaxfuse.explain(jaxfuse.combine_parallel(fn, rules=rule), *args)
-        outcomes.append((any(group.merged for group in report.groups), case))
-    chosen = [case["speedup"] if merged else 1.0 for merged, case in outcomes]
-    always = [case["speedup"] for _, case in outcomes]
-    print(f'{len(outcomes)} cases, of which "auto" merges {sum(merged for merged, _ in outcomes)}.')
-    for name, ratios in {"always": always, "auto": chosen, "best": np.maximum(always, 1)}.items():
-        mean, losses = statistics.geometric_mean(ratios), sum(ratio < 0.95 for ratio in ratios)
-        print(
-            f"{name:7} geometric mean {mean:.2f}x, worst {min(ratios):.2f}x, {losses} below 0.95x"
-        )
-    for merged, case in outcomes:
-        if merged and case["speedup"] < 0.95:
-            print("lost:", case)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("action", choices=["sweep", "fit", "check"])
+    parser.add_argument("action", choices=["sweep", "fit"])
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
@@ -231,4 +207,4 @@ if __name__ == "__main__":
     if options.action == "sweep":
         sweep(options.files[0], options.cases, options.seed)
     else:
-        {"fit": fit, "check": check}[options.action](options.files)
+        fit(options.files)

@@ -28,6 +28,7 @@ from benchmarks.variants import Variant
 
 # Of a result's largest entry, by the narrowest float that goes in or comes out.
 TOLERANCE = {"bfloat16": 6e-2, "float16": 1e-2}
+MOST_ROUNDS, RUN_SECONDS = 12, 0.25
 
 
 def check(name: str, variant: Variant, expected: list[Any], args: Any) -> None:
@@ -79,6 +80,8 @@ def measure(workload: str, names: list[str], runs: int, rounds: int) -> dict[str
     calls = [variant.call for _, variant in built]
     # One stream of rounds, so that no two runs have the same orders.
     stream = timing.rounds(calls)
+    # Short calls are the noisiest, and cost least to repeat.
+    rounds = max(rounds, min(MOST_ROUNDS, int(RUN_SECONDS / sum(next(stream)))))
     times = [list(zip(*itertools.islice(stream, rounds))) for _ in range(runs)]
     row: dict[str, Any] = {}
     for index, (name, variant) in enumerate(built):
@@ -118,6 +121,11 @@ def processor() -> str:
     )
 
 
+def machine() -> dict[str, str]:
+    device = processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+    return {"jax": jax.__version__, "device": device}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -125,7 +133,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["*"])
     parser.add_argument("--variants", default="by_hand,always,auto,packed", help=variants.__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=3, help="in each run")
+    parser.add_argument("--rounds", type=int, default=3, help="in each run, at least")
     parser.add_argument("--save", type=Path, help="write the results as JSON")
     options = parser.parse_args()
     names = variants.expand(options.variants.split(","))
@@ -134,15 +142,8 @@ def main() -> None:
         if name not in variants.NAMES:
             parser.error(f"unknown variant {name!r}; choose from {', '.join(variants.NAMES)}")
 
-    device = processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
-    results = {
-        "jax": jax.__version__,
-        "device": device,
-        "runs": options.runs,
-        "rounds": options.rounds,
-        "workloads": {},
-    }
-    print(f"JAX {jax.__version__} on {device}. Each cell: speed-up, time to first result,")
+    results = machine() | {"runs": options.runs, "rounds": options.rounds, "workloads": {}}
+    print(f"JAX {results['jax']} on {results['device']}. Each cell: speed-up, first call,")
     print("temporary memory. '=' marks a program that is left exactly as written.")
     print(f"{'':25}" + "".join(f"{name:>21}" for name in ["jit", *names]))
     for workload in chosen:

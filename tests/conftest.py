@@ -72,3 +72,12 @@ def merges_are_counted_under_every_policy(request):
     is_dropin = request.path.name.startswith("test_dropin_")
     with rigged.every_merge_wins() if is_rigged and is_dropin else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def packing_wins(request, monkeypatch):
+    """No test may depend on a clock. Those of the timing itself script one."""
+    from jaxfuse._packing import referee
+
+    if request.path.name != "test_packing_clock.py":
+        monkeypatch.setattr(referee, "_wins", lambda *_: True)

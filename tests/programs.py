@@ -49,8 +49,9 @@ LEAVES = [
     "conv",
     "narrow",
     "batched",
+    *("selected", "chain", "lookup", "depthwise", "stored", "attention"),
 ]
-BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad"]
+BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad", "decoder", "twins"]
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,11 @@ def steps(depth=1, most=4):
 
 
 def arguments(dtype=np.float64):
-    """An input, and a bank of weights of each shape."""
+    """An input, and a bank of weights of each shape. Under `(-m, n)` is one in a narrow type."""
     rng = np.random.default_rng(0)
     shapes = [(m, n) for m in SIZES for n in SIZES]
     bank = {shape: [rng.normal(0, 0.6, shape).astype(dtype) for _ in range(4)] for shape in shapes}
+    bank |= {(-m, 4): [bank[m, 4][0].astype([jnp.bfloat16, np.float16][m % 2])] for m in SIZES}
     return rng.normal(0, 1, (3, 4)).astype(dtype), bank
 
 
@@ -195,6 +197,45 @@ class _Step:
         ]
         return self.epilogue([y[0] for y in convolved])
 
+    def selected(self, x):
+        y = jnp.tanh(self.product(x, self.matrix(x.shape[1], 4)) + self.matrix(1, 4))
+        y = self.product(y, self.matrix(4, 4))
+        index = (3 * self.bank[1, 1][self.count - 1][0, 0]).astype(int)
+        return [self.pick([y[-1:], y[:, 1:3], y[index][None], jnp.split(y, [1], 1)[0]])]
+
+    def chain(self, x):
+        a, b = (jnp.tile(self.matrix(4, 4), (2, 2)) for _ in "ab")
+        v = jnp.tile(self.matrix(4, 1), (2, 1))
+        low_rank = b + 0.5 * (a[:, :1] @ b[:1])
+        y = a @ b @ v if self.pick([True, False]) else v.T @ low_rank
+        return [jnp.tanh(y.reshape(2, 4))]
+
+    def lookup(self, x):
+        indices = self.rng.integers(-1, len(x) + 2, (2, 8))
+        rows = [x[indices[0]], jnp.take(x, indices[1], 0, mode="clip")][: self.pick([1, 2])]
+        w = jnp.concatenate([self.matrix(x.shape[1], 4) for _ in rows])
+        return [jnp.tanh(jnp.concatenate(rows, 1) @ w).reshape(2, 4, 4).prod(0)]
+
+    def depthwise(self, x):
+        channels, copies = x.shape[1], self.pick([1, 2])
+        kernel = jnp.tile(self.matrix(self.pick([1, 2, 3]), channels), copies)[:, None]
+        stride, holes, gaps = ((self.pick([1, 1, 2]),) for _ in range(3))
+        padding, order = [(self.pick([0, 2]), 4)], ("NWC", "WIO", "NWC")
+        y = lax.conv_general_dilated(x[None], kernel, stride, padding, holes, gaps, order, channels)
+        return [y[0, :4, -channels:]]
+
+    def stored(self, x):
+        w = lax.stop_gradient(self.bank[-x.shape[1], 4][0]).astype(x.dtype)
+        return [self.product(x, self.pick([w, w * self.matrix(1, 4)]))]
+
+    def attention(self, x):
+        """Exact in float32, which is the one type that "swap" is for."""
+        q, k, v = (jnp.tile(jnp.sign(self.matrix(4, 2))[:, None], (3, 2, 1)) for _ in "qkv")
+        dtype = self.pick([x.dtype, jnp.float32])
+        scores = jnp.einsum("qhd,khd->hqk", q.astype(dtype), k.astype(dtype))
+        mixed = jnp.einsum("hqk,khd->qhd", scores * scores, v.astype(dtype)).astype(x.dtype)
+        return [jnp.tanh(mixed.reshape(3, 4, 4) / 32).sum(0)]
+
     def unary(self, x):
         return [self.pick(UNARY)(x)]
 
@@ -235,6 +276,34 @@ class _Step:
             return (self.inner(h), summed + h.T @ x if sign > 0 else summed - x.T @ h + 1), None
 
         return list(lax.scan(step, (x, a), (xs, ws), **self.loop_options())[0])
+
+    def decoder(self, x):
+        """A joined input, fixed keys, a convolution, and a head that nothing recurs on."""
+        n = x.shape[1]
+        xs = jnp.stack([self.matrix(*x.shape) for _ in range(self.pick([6, 7, 9]))])
+        w, head = jnp.concatenate([self.matrix(n, n) for _ in "xh"]), self.matrix(n, 4)
+        keys = jnp.stack([self.matrix(*x.shape) for _ in range(3)])
+        kernel = jnp.stack([self.matrix(n, n) for _ in range(2)], 2)
+
+        def step(h, x):
+            h = jnp.tanh(jnp.concatenate([x, h], 1) @ w)
+            h = h * jnp.einsum("hd,khd->hk", h, keys).mean(1, keepdims=True)
+            h = self.inner(lax.conv(h.T[None], kernel, (1,), "SAME")[0].T)
+            return h, jax.nn.log_softmax(h @ head)
+
+        last, ys = lax.scan(step, x, xs, **self.loop_options())
+        return [last, jnp.cumsum(ys, 0).mean(0)]
+
+    def twins(self, x):
+        xs = jnp.stack([self.matrix(*x.shape) for _ in range(3)])
+
+        def one_way(w):
+            def step(h, x):
+                return (self.inner(jax.nn.sigmoid(h @ w) * x),) * 2
+
+            return jnp.cumsum(lax.scan(step, x, xs, reverse=self.pick([False, True]))[1], 0).sum(0)
+
+        return [one_way(self.matrix(*x.shape[1:] * 2)) for _ in range(2)]
 
     def fori(self, x):
         xs, w = jnp.stack([self.matrix(*x.shape) for _ in range(3)]), self.matrix(*x.shape[1:] * 2)

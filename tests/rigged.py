@@ -1,20 +1,44 @@
-"""A cost model and a clock that count only dots, so that every legal merge wins."""
+"""Cost models and clocks with a known answer, so that small programs provoke rewrites."""
 
 import contextlib
+import dataclasses
 import itertools
 import re
 from unittest import mock
 
 import jax
 from jaxfuse._base import timing
+from jaxfuse._cost import planner, widening
 from jaxfuse._cost.machines import CPU
+from jaxfuse._cost.memory import MemoryBudget
+from jaxfuse._rules import blocks, layout, pieces, swap, tiny, turn
 
 
 @contextlib.contextmanager
 def every_merge_wins():
+    """Only dots take time."""
     with (
         mock.patch.dict(CPU.seconds, dot=1.0, tiny_dot=1.0),
         mock.patch.object(timing, "rounds", _rounds),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def every_rewrite_wins():
+    """At any size, and whatever its price."""
+    machine = dataclasses.replace(CPU, block_bytes=160)
+    with (
+        mock.patch.object(planner.Planner, "expects_gain", lambda *_: (True, "It is rigged.")),
+        mock.patch.object(planner, "machine_for", lambda _: machine),
+        mock.patch.object(MemoryBudget, "has_room_for", lambda *_: False),
+        mock.patch.multiple(blocks, LEAST_STEPS=2),
+        mock.patch.multiple(layout, LEAST_ELEMENTS=1, LEAST_RATIO=1.1),
+        mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=512),
+        mock.patch.multiple(swap, LEAST_ELEMENTS=1),
+        mock.patch.multiple(tiny, LEAST_ROWS=4),
+        mock.patch.multiple(turn, LEAST_ELEMENTS=1),
+        mock.patch.multiple(widening, LEAST_ELEMENTS=1),
     ):
         yield
 

@@ -146,3 +146,36 @@ def test_nnx_state_is_left_as_it_was():
         assert jaxfuse.explain(fn, model, x).dots_after == 1
         assert jaxfuse.compare(fn, model, x).max_error < 1e-5
     assert model.count[...] == 0
+
+
+def test_a_report_fits_a_screen_and_keeps_its_details():
+    def fn(inputs):
+        return [project(x, weights) for x, weights in inputs]
+
+    inputs = [shapes(1024 + rows, 512, 2, 2, 2) for rows in range(60)]
+    inputs += [shapes(1, 2048 + depth, 2048, 2048) for depth in range(60)]
+    report = jaxfuse.explain(fn, inputs)
+    text = str(report)
+    assert text.startswith("Rewrites: 60 shared") and len(text.splitlines()) <= 50
+    assert f"{report.estimate:.1f}x" in text and report.estimate > 1
+    assert "(60 like this)" in text and "prepack" in text
+    assert report.details().count("Estimated at") == 120
+
+
+def test_a_function_that_is_left_alone_says_so():
+    assert str(jaxfuse.explain(project, *shapes(4, 8, 2))).startswith("No rewrite")
+
+
+def test_the_profile_names_the_operation_and_the_line():
+    def fn(x, w):
+        def step(x, _):
+            return jnp.sin(x @ w), None
+
+        return jax.lax.scan(step, x, length=4)[0]
+
+    result = jaxfuse.compare(fn, *random((512, 512), (512, 512)))
+    entries = {entry.operation: entry for entry in result.profile}
+    assert entries["dot_general"].source == f"{__file__}:{fn.__code__.co_firstlineno + 2}"
+    shares = [entry.share for entry in result.profile]
+    assert shares == sorted(shares, reverse=True) and sum(shares) == pytest.approx(1)
+    assert "dot_general" in str(result) and "<svg" in result._repr_html_()

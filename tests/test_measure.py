@@ -253,9 +253,36 @@ def calling_back(x, weights):
     )
 
 
-@pytest.mark.parametrize(
-    ("fn", "why"), [(printing, "effects"), (looping, "while loop"), (calling_back, "outside JAX")]
-)
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["own inputs", "made-up inputs"])
+def test_a_while_loop_is_measured_even_if_made_up_inputs_would_never_end_it(clock, wrap):
+    clock.seconds_by_dots = lambda dots: 1 / dots
+    assert_same(wrap(measured(looping))(*narrow_heads()), project(*narrow_heads()))
+    report = jaxfuse.explain(measured(looping), *narrow_heads())
+    assert "were measured" in report.notes[0] and report.dots_after == 8
+
+
+def test_a_while_loop_runs_as_long_as_the_calls_own_arguments_say(monkeypatch):
+    def fn(x, weights, steps):
+        return project(x, weights), lax.fori_loop(0, steps, lambda _, n: n + 1, 0)
+
+    def rounds(calls, agree):
+        counted.update(int(call()[-1]) for call in calls)
+        return itertools.repeat([1.0, 1.0])
+
+    counted = set()
+    monkeypatch.setattr(timing, "rounds", rounds)
+    assert measured(fn)(*narrow_heads(), jnp.int32(77))[1] == 77
+    assert counted == {77}
+
+
+def test_a_program_too_slow_for_the_budget_is_not_raced(clock, monkeypatch):
+    ticks = itertools.count(0, 4)
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    assert count_dots(measured(time_budget=30), *narrow_heads()) == 1
+    assert clock.races == 0
+
+
+@pytest.mark.parametrize(("fn", "why"), [(printing, "effects"), (calling_back, "outside JAX")])
 def test_what_cannot_be_measured_unseen_is_left_to_auto(clock, fn, why):
     assert_same(measured(fn)(*narrow_heads()), project(*narrow_heads()))
     report = jaxfuse.explain(measured(fn), *narrow_heads())

@@ -70,3 +70,28 @@ def test_stacked_loops_do_not_add_up_their_memory():
     groups = jaxfuse.explain(fn, *args).groups
     assert sum(group.merged and group.rule == "hoist" for group in groups) == 6
     assert temp_bytes(jaxfuse.combine_parallel(fn), *args) <= temp_bytes(fn, *args) + 64 * MIB
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.grad], ids=["inference", "training"])
+def test_a_long_loop_works_in_blocks(wrap):
+    def fn(weights, xs):
+        def step(h, x):
+            return jnp.tanh(x @ weights[0] + h @ weights[1]).reshape(1, 8, 64).max(1), None
+
+        return lax.scan(step, xs[0, :, :64], xs)[0].sum()
+
+    args = [shaped(256, 512), shaped(64, 512)], shaped(100_000, 1, 256)
+    fused = jaxfuse.combine_parallel(wrap(fn))
+    assert {"blocks", "hoist"} <= {g.rule for g in jaxfuse.explain(fused, *args).groups if g.merged}
+    before = temp_bytes(wrap(fn), *args)
+    assert temp_bytes(fused, *args) <= max(before + 64 * MIB, 1.25 * before)
+
+
+def test_narrow_weights_are_not_all_widened_at_once():
+    def fn(x, weights):
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return x
+
+    x, w = (jax.ShapeDtypeStruct((rows, 1024), jnp.float16) for rows in (4, 1024))
+    assert temp_bytes(jaxfuse.combine_parallel(fn), x, [w] * 12) < temp_bytes(fn, x, [w] * 12) / 4

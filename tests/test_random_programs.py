@@ -5,8 +5,8 @@ Seeded and quick by default. JAXFUSE_FUZZ_EXAMPLES=2000 runs that many from fres
 
 import contextlib
 import functools
+import itertools
 import random
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,11 @@ import jaxfuse
 import numpy as np
 import programs
 import pytest
+import rigged
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jax.extend.core import check_jaxpr, subjaxprs
 from jaxfuse._base.options import RULES
-from jaxfuse._cost.machines import CPU
-from jaxfuse._rules import layout
 from seeds import LONG_RUN
 
 quick = settings(
@@ -100,18 +99,7 @@ def double_precision():
     jax.clear_caches()
 
 
-@contextlib.contextmanager
-def layout_at_any_size():
-    """The programs' weights are far smaller than any that "layout" is worth it for."""
-    costly_on_the_right = dict.fromkeys(["repack", "walk", "turned_stream"], 1.0)
-    with (
-        mock.patch.multiple(layout, LEAST_ELEMENTS=1, LEAST_RATIO=1.1),
-        mock.patch.dict(CPU.seconds, costly_on_the_right),
-    ):
-        yield
-
-
-machines = st.sampled_from([contextlib.nullcontext, layout_at_any_size])
+machines = st.sampled_from([contextlib.nullcontext, *[rigged.every_rewrite_wins] * 2])
 
 
 @pytest.mark.parametrize("name", ["plain", "grad", "while", "grad of scan"])
@@ -151,14 +139,27 @@ def test_packing(program, options, machine):
     jax.tree.map(np.testing.assert_array_equal, plan.unpack(packed), bank)
 
 
-@layout_at_any_size()
+@quick
+@given(programs.steps(), options, machines, st.sampled_from(["plain", "grad"]), st.booleans())
+def test_a_batch_on_several_devices(program, options, machine, name, by_hand):
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    fn = jax.vmap(TRANSFORMS[name](functools.partial(programs.run, program)), (0, None))
+    x, bank = programs.arguments()
+    args = jax.device_put(np.stack([x, -x]), jax.NamedSharding(mesh, jax.P("d"))), bank
+    if by_hand:
+        specs = {"in_specs": (jax.P("d"), jax.P()), "out_specs": jax.P("d")}
+        fn = jax.shard_map(fn, mesh=mesh, check_vma=False, **specs)
+    with machine():
+        assert_close(result(jaxfuse.combine_parallel(fn, **options), *args), result(fn, *args))
+
+
+@rigged.every_rewrite_wins()
 def test_the_programs_reach_every_rule():
-    kinds = ["heads", "sum", "towers", "rnn"]
     merged = set()
-    for seed in range(4):
-        program = [programs.Step(kind, seed, (programs.Step("heads", seed),)) for kind in kinds]
-        fn = jaxfuse.combine_parallel(
-            gradient(functools.partial(programs.run, program)), policy="always"
-        )
-        merged |= {g.rule for g in jaxfuse.explain(fn, *programs.arguments()).groups if g.merged}
-    assert merged == set(RULES)
+    for kind, seed in itertools.product({*programs.LEAVES, "rnn", "decoder", "twins"}, range(2)):
+        fn = functools.partial(programs.run, [programs.Step(kind, seed, ())])
+        for each in fn, gradient(fn):
+            groups = jaxfuse.explain(each, *programs.arguments()).groups
+            merged |= {group.rule for group in groups if group.merged}
+    # It needs packed weights, and tests/test_unstacking.py has random programs for it.
+    assert merged == set(RULES) - {"unstack"}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +79,27 @@ def load(
     return config, params, checkpoint.tokenizer
 
 
+class Quantised(NamedTuple):
+    """A projection in int8, with a scale for each output."""
+
+    values: jax.Array
+    scales: jax.Array
+
+
+def project(x: jax.Array, w: jax.Array | Quantised) -> jax.Array:
+    return x @ (w.values.astype(x.dtype) * w.scales if isinstance(w, Quantised) else w)
+
+
+def quantised(params: Params) -> Params:
+    """The layers' projections in int8. The embedding keeps its type."""
+
+    def in_int8(w: jax.Array) -> jax.Array | Quantised:
+        scales = jnp.abs(w).max(0) / 127
+        return Quantised(jnp.round(w / scales).astype(jnp.int8), scales) if w.ndim == 2 else w
+
+    return params | {"layers": jax.tree.map(in_int8, params["layers"])}
+
+
 def random_params(config: Config, seed: int = 0) -> Params:
     """Untrained float32 parameters in the layout of `load`, for tests without a download."""
     rng = np.random.default_rng(seed)
@@ -139,9 +160,9 @@ def attention(
     def split_heads(features: jax.Array) -> jax.Array:
         return features.reshape(batch, length, -1, config.head_width).swapaxes(1, 2)
 
-    queries = rotary(config, split_heads(x @ layer["q"]), positions)
-    keys = rotary(config, split_heads(x @ layer["k"]), positions)
-    values = split_heads(x @ layer["v"])
+    queries = rotary(config, split_heads(project(x, layer["q"])), positions)
+    keys = rotary(config, split_heads(project(x, layer["k"])), positions)
+    values = split_heads(project(x, layer["v"]))
     if cache is not None:
         keys, values = (
             lax.dynamic_update_slice_in_dim(cached, new.astype(cached.dtype), position, axis=2)
@@ -154,11 +175,11 @@ def attention(
     visible = jnp.arange(keys.shape[2]) <= positions[:, None]
     weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
     mixed = jnp.einsum("bghts,bgsd->btghd", weights, values).astype(x.dtype)
-    return mixed.reshape(x.shape) @ layer["out"], (keys, values)
+    return project(mixed.reshape(x.shape), layer["out"]), (keys, values)
 
 
 def mlp(layer: Params, x: jax.Array) -> jax.Array:
-    return (jax.nn.silu(x @ layer["gate"]) * (x @ layer["up"])) @ layer["down"]
+    return project(jax.nn.silu(project(x, layer["gate"])) * project(x, layer["up"]), layer["down"])
 
 
 def block(

@@ -4,10 +4,11 @@ import fnmatch
 from collections.abc import Callable, Sequence
 
 from benchmarks import workloads
-from benchmarks.suites import forms, libraries, loops, more, narrow, traps
+from benchmarks.suites import forms, held_out, libraries, loops, more, narrow, traps
 
 SUITES = {
     "libraries": libraries.LIBRARIES,
+    "held_out": held_out.HELD_OUT,
     "core": workloads.WORKLOADS,
     "narrow": narrow.NARROW,
     "forms": forms.FORMS,

@@ -76,7 +76,12 @@ def _short_tables(report: "Report", most: int) -> list[Table]:
 
 def _full_tables(report: "Report") -> list[Table]:
     rows = [
-        [*_example(own, 4), display.size(g.copied_bytes), "yes" if g.merged else "no", g.reason]
+        [
+            *_example(own, is_short=False),
+            display.size(g.copied_bytes),
+            "yes" if g.merged else "no",
+            g.reason,
+        ]
         for own in _folded(report.groups, _exact_kind)
         for g in own[:1]
     ]
@@ -124,9 +129,10 @@ def _first(rows: list[list[str]], most: int) -> list[list[str]]:
     return [*rows[:most], [f"{len(rows) - most} more", *[""] * (len(rows[0]) - 1)]]
 
 
-def _example(groups: Sequence["Group"], most: int = 3) -> list[str]:
+def _example(groups: Sequence["Group"], is_short: bool = True) -> list[str]:
     group = groups[0]
-    members = _few([str(member) for member in group.members], most)
+    members = _few([str(member) for member in group.members], 3 if is_short else 4)
+    members = [re.sub(r"\S{20,}(\S{24})", r"...\1", line) if is_short else line for line in members]
     sources = list(dict.fromkeys(display.short_source(member.source) for member in group.members))
     ranges = [f"{name} axis {axis} in [{low}, {high})" for name, axis, (low, high) in group.ranges]
     lines = [*members, f"at {', '.join(sources[:3])}", *ranges]

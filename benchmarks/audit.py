@@ -1,0 +1,112 @@
+"""Check "never slower" on random programs of all shapes, types and loops.
+
+    python -m benchmarks.audit FILE [--cases 300] [--seed 0]
+
+Each is raced under `jax.jit` and under "auto". A race that looks close goes on for longer. FILE
+gets a line for the machine, then one for each case, with the cost model's estimates.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxfuse
+from jax import lax
+from jaxfuse._base import timing
+from jaxfuse._engine.trial import noise
+
+from benchmarks import race, variants
+from benchmarks.fit_cost_model import Case, draw_case, program
+
+TYPES = ["float32"] * 4 + ["bfloat16", "float16"]
+LOOPS = ["none"] * 3 + ["recurrent", "mapped", "trained"]
+MOST_LOOP_MULTIPLIES = 5e8
+# How many rounds a race has had, and the speed-up below which it goes on.
+ROUNDS = {5: 1.25, 25: 1.0, 125: 0.0}
+
+
+def draw(rng: random.Random) -> Case:
+    case = draw_case(rng) | {"dtype": rng.choice(TYPES), "loop": rng.choice(LOOPS)}
+    rows = 2 * case["m"] ** 2 * case["window"] ** 2 if "conv" in case["kind"] else case["m"]
+    # XLA runs some convolutions in a loop a hundred times slower.
+    work = case["count"] * rows * case["k"] * case["n"] * (30 if "conv" in case["kind"] else 1)
+    steps = min(rng.choice([4, 16, 64, 256]), int(MOST_LOOP_MULTIPLIES / work))
+    return case | ({"steps": steps} if steps > 1 and case["loop"] != "none" else {"loop": "none"})
+
+
+def workload(case: Case) -> tuple[Callable[..., Any], Any]:
+    fn, (xs, ws), _ = program(case)
+
+    def step(ws: list[Any], xs: list[Any]) -> jax.Array:
+        """One number that needs every entry of every result."""
+        return sum(jnp.mean(y * y) for y in jax.tree.leaves(fn(xs, ws)))
+
+    def recurrent(xs: list[Any], ws: list[Any]) -> Any:
+        def advance(level: jax.Array, _: None) -> Any:
+            return step(ws, [x + level for x in xs]), None
+
+        return lax.scan(advance, jnp.zeros((), case["dtype"]), length=case["steps"])[0]
+
+    def mapped(xs: list[Any], ws: list[Any]) -> Any:
+        return lax.map(lambda xs: step(ws, xs), xs)
+
+    if case["loop"] == "mapped":
+        xs = [(case["steps"], *shape) for shape in xs]
+    args = [[noise(shape, jnp.dtype(case["dtype"])) for shape in side] for side in (xs, ws)]
+    forms = {"none": fn, "recurrent": recurrent, "mapped": mapped}
+    return forms.get(case["loop"], jax.grad(recurrent, 1)), jax.device_put(args)
+
+
+def outcome(case: Case) -> dict[str, Any]:
+    fn, args = workload(case)
+    made = [group for group in jaxfuse.explain(fn, *args).groups if group.merged]
+    if not made:
+        return {"rules": {}, "speedup": 1.0}
+    calls = [variants.compiled(each, args).call for each in (fn, jaxfuse.combine_parallel(fn))]
+    stream, times = timing.rounds(calls), []
+    for count, doubtful in ROUNDS.items():
+        times += itertools.islice(stream, count - len(times))
+        if (speedup := timing.speedup(*zip(*times))[1]) >= doubtful:
+            break
+    rules = {group.rule: round(min(group.estimate or 1, 999), 2) for group in made}
+    seconds = statistics.median(before for before, _ in times)
+    return {"rules": rules, "seconds": round(seconds, 7), "speedup": round(speedup, 3)}
+
+
+def summary(cases: list[Case]) -> list[str]:
+    """Cases, rewritten ones, the geometric mean, those below 0.95x, and the worst."""
+    ratios = [case["speedup"] for case in cases]
+    counts = len(cases), sum(bool(case["rules"]) for case in cases)
+    mean, losses = statistics.geometric_mean(ratios), sum(ratio < 0.95 for ratio in ratios)
+    return [*map(str, counts), f"{mean:.2f}", str(losses), f"{min(ratios):.2f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--cases", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rng, cases = random.Random(options.seed), []
+    with options.file.open("w") as file:
+        print(json.dumps(race.machine() | {"seed": options.seed}), file=file)
+        for _ in range(options.cases):
+            case = draw(rng)
+            cases.append(case := case | outcome(case))
+            print(json.dumps(case), file=file, flush=True)
+            if case["speedup"] < 0.95:
+                print("lost:", case, flush=True)
+    print("{} cases, {} rewritten: mean {}x, {} below 0.95x, worst {}x".format(*summary(cases)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""`python -m jaxfuse script.py`."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+from optional_nnx import Missing, nnx
+
+HEADS = """
+import jax, jax.numpy as jnp
+heads, x = [jnp.full((256, 2), i / 9) for i in range(12)], jnp.ones((512, 256))
+def predict(heads, x):
+    return jnp.stack([x @ w for w in heads]).mean()
+"""
+KERAS = """
+import os
+os.environ["KERAS_BACKEND"] = "jax"
+import keras, numpy as np
+keras.utils.set_random_seed(0)
+model = keras.Sequential([keras.Input((8, 8, 4)), keras.layers.DepthwiseConv2D(3)])
+model.compile("sgd", "mse")
+x = np.random.default_rng(0).normal(size=(64, 8, 8, 4))
+print(np.round(model.fit(x, x[:, 2:, 2:], epochs=2, verbose=0).history["loss"], 3))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(script, *words, command=("-m", "jaxfuse")):
+        (tmp_path / "script.py").write_text(script)
+        words = [sys.executable, *command, *(words or ["script.py"])]
+        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, env=os.environ)
+
+    return run
+
+
+def test_output_arguments_variables_and_status_are_the_scripts_own(run, tmp_path):
+    (tmp_path / "beside.py").write_text("name = 'found'")
+    script = f"""
+import os, sys, beside
+os.environ["JAX_ENABLE_X64"] = "1"
+{HEADS}
+@jax.jit(static_argnums=2)
+def step(heads, x, scale):
+    return scale * predict(heads, x)
+print(__name__, sys.argv, beside.name, x.dtype, f"{{step(heads, x, 2):.3f}}")
+sys.exit(7)
+"""
+    words = "script.py", "--policy", "mine", "--", "-h"
+    ours, plain = run(script, *words), run(script, *words, command=())
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.returncode == 7 and "float64" in ours.stdout
+    assert "rewrote 1 of 1" in ours.stderr and "step  1 shared" in ours.stderr
+
+
+def test_the_jits_of_libraries_are_decorated_and_timed(run):
+    script = f"{HEADS}\nimport equinox\nprint(equinox.filter_jit(predict)(heads, x))\n"
+    if has_nnx := not isinstance(nnx, Missing):
+        script += "from flax import nnx\nprint(nnx.jit(predict)(heads, x))\n"
+    done = run(script, "--compare", "--explain", "--rules", "shared", "script.py")
+    steps = 1 + has_nnx
+    assert done.returncode == 0 and f"rewrote {steps} of {steps}" in done.stderr
+    assert done.stderr.count("Speed-up: ") == done.stderr.count("12 as written, 1 after") == steps
+    assert "script.py:5" in done.stderr
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("keras"), reason="needs the libraries extra")
+def test_keras_fits_to_the_same_losses(run):
+    ours = run(KERAS)
+    assert ours.stdout == run(KERAS, command=()).stdout != ""
+    assert "depthwise" in ours.stderr
+
+
+def test_an_error_in_the_script_is_its_own(run):
+    done = run("raise LookupError('no such layer')")
+    assert done.returncode == 1 and done.stderr.endswith("LookupError: no such layer\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["other.py"], "there is no script 'other.py'"),
+        (["--policy", "fast", "script.py"], "invalid choice"),
+        (["--rules", "shared,fuse", "script.py"], "got 'fuse'"),
+        (["--fast", "script.py"], "unrecognized arguments: --fast"),
+    ],
+)
+def test_a_mistake_gets_a_clear_error_and_runs_nothing(run, words, message):
+    done = run("print('ran')", *words)
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
