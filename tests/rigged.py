@@ -34,7 +34,7 @@ def every_rewrite_wins():
         mock.patch.object(MemoryBudget, "has_room_for", lambda *_: False),
         mock.patch.multiple(blocks, LEAST_STEPS=2),
         mock.patch.multiple(layout, LEAST_ELEMENTS=1, LEAST_RATIO=1.1),
-        mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=512),
+        mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=1024),
         mock.patch.multiple(swap, LEAST_ELEMENTS=1),
         mock.patch.multiple(tiny, LEAST_ROWS=4),
         mock.patch.multiple(turn, LEAST_ELEMENTS=1),

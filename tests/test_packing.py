@@ -115,12 +115,12 @@ def test_apply_works_under_vmap_grad_and_export():
     assert exported.mlir_module().count("stablehlo.dot_general") == 2
 
 
-@pytest.mark.parametrize("width", [8, 256])
-def test_layers_stacked_under_scan(width):
+@pytest.mark.parametrize(("width", "copies"), [(8, 1), (256, 3)], ids=["scanned", "unstacked"])
+def test_layers_stacked_under_scan(width, copies):
     def fn(params, x):
         return lax.scan(lambda x, p: (jnp.tanh(gated(p, x) / width), None), x, params)[0]
 
-    check_no_work_left(fn, gated_params(width, 3 * width, lead=(3,)), dots=2, width=width)
+    check_no_work_left(fn, gated_params(width, 3 * width, lead=(3,)), 2 * copies, width)
 
 
 BODIES = {

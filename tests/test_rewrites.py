@@ -17,7 +17,7 @@ INDICES = np.array([0, 2, -1, 7, 1, 1, 3, 0, -9, 2])
 
 
 def last_token(x, w, b):
-    return jnp.tanh(x @ w + b)[:, -1]
+    return jnp.tanh((x @ w + b)[:, -1])
 
 
 def chain(x, a, b):
@@ -37,9 +37,9 @@ def depthwise(x, kernel):
     return lax.conv_general_dilated(x, kernel, (2, 1), "SAME", None, (1, 2), order, x.shape[3])
 
 
-def attention(q, k, v):
-    weights = jax.nn.softmax(jnp.einsum("bqhd,khd->bhqk", q, k))
-    return jnp.einsum("bhqk,khd->bqhd", weights, v)
+def attention(x, scale):
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", x, x * scale))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, jnp.sin(x))
 
 
 def narrow(x, w, scale):
@@ -82,16 +82,16 @@ CASES = {
     "gather": ("gather", messages, [(4, 3), (4, 3), (6, 5)]),
     "depthwise": ("depthwise", depthwise, [(4, 7, 6, 3), (3, 2, 1, 6)]),
     "tiny": ("tiny", jnp.matmul, [(4, 5, 3), (3, 2)]),
-    "swap": ("swap", attention, [(4, 12, 2, 2), (16, 2, 2), (16, 2, 2)]),
-    "pieces": ("pieces", attention, [(4, 12, 2, 2), (16, 2, 2), (16, 2, 2)]),
+    "swap": ("swap", attention, [(4, 16, 2, 2), (2,)]),
+    "pieces": ("pieces", attention, [(4, 16, 2, 2), (2,)]),
     "narrow": ("narrow", narrow, [(4, 9), (9, 20), (20,)]),
     "tail": ("hoist", with_head, [(4, 3), (3, 3), (3, 9)]),
     "halves": ("hoist", joined_input, [(4, 5, 3), (6, 3)]),
-    "blocks": ("blocks", joined_input, [(4, 23, 3), (6, 3)]),
+    "blocks": ("blocks", joined_input, [(2, 47, 3), (6, 3)]),
     "blocks backwards": (
         "blocks",
         functools.partial(joined_input, reverse=True),
-        [(4, 23, 3), (6, 3)],
+        [(2, 47, 3), (6, 3)],
     ),
     "turn": ("turn", fixed_keys, [(4, 2, 3), (3, 2, 3)]),
     "convolution": ("convolution", channels_first, [(4, 3, 6), (3, 3, 2)]),
@@ -151,8 +151,8 @@ def check(rule, fn, *args):
     assert rule in rules_used(fused, *args)
 
 
-# Both need few rows beside the weights, or a value that a backward pass would keep.
-NOT_PROVOKED = {("pieces", "grad"), ("chain", "vmap")}
+# A backward pass needs the whole of the huge value, and the widened weight, a second time.
+NOT_PROVOKED = {("pieces", "grad"), ("narrow", "grad")}
 
 
 @every_case
@@ -229,7 +229,9 @@ def test_depthwise_in_any_geometry_with_both_gradients(rank, seed):
 
 def test_padding_does_not_turn_an_infinite_weight_into_nan():
     x, kernel = jnp.ones((1, 5, 5, 2)), jnp.ones((3, 3, 1, 2)).at[0, 0].set(jnp.inf)
-    check("depthwise", depthwise, x, kernel)
+    got = jaxfuse.combine_parallel(depthwise)(x, kernel)
+    assert not jnp.isnan(got).any() and jnp.isfinite(got[0, 0]).all() and jnp.isinf(got).any()
+    assert rules_used(depthwise, x, kernel) == {"depthwise"}
 
 
 def test_a_large_window_is_left_alone():

@@ -31,7 +31,8 @@ LEAST_ELEMENTS = 2**15
 MOST_BYTES, MOST_COPIES = 48 * 2**20, 32
 MOST_MULTIPLICATIONS = 2**30
 LEAST_ROUNDS, MOST_ROUNDS, RACE_SECONDS = 9, 60, 1.5
-BEYOND_NOISE = 1.02
+# The dots alone must gain this much, since a model's other work may fuse or overlap less well.
+LEAST_GAIN = 1.05
 
 
 class Case(NamedTuple):
@@ -115,10 +116,10 @@ def _wins(case: Case, options: Options) -> bool:
         times.append(seconds)
         if count >= LEAST_ROUNDS:
             low, _, high = timing.median_speedup(*zip(*times))
-            if not low <= BEYOND_NOISE <= high or time.monotonic() > deadline:
+            if not low <= LEAST_GAIN <= high or time.monotonic() > deadline:
                 break
     low, middle, _ = timing.median_speedup(*zip(*times))
-    return low > 1 and middle > BEYOND_NOISE
+    return low > 1 and middle > LEAST_GAIN
 
 
 def _as_written(case: Case) -> list[Pack]:

@@ -73,7 +73,8 @@ def _halves(
     """For `concatenate([x, h]) @ w`: a dot on `x` alone, and the sum that gives the same result."""
     build, dtype = Builder(body, op.eqn), aval(op.result).dtype
     # The halves are added in the type of the result.
-    if dtype.itemsize < 4 or not op.is_symmetric or op.is_sharded(body):
+    is_whole = all(body.shards(x.value, axis) == 1 for x in op.operands for axis in x.summed)
+    if dtype.itemsize < 4 or not op.is_symmetric or not is_whole:
         return None
     for side, (rows, weight) in enumerate([op.operands, op.operands[::-1]]):
         join = body.producer(rows.value, "concatenate")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.sequences import with_item
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
@@ -63,7 +64,7 @@ def _running_sum(loop: Loop, carry: Carry) -> RunningSum | None:
 
 def _sink_dots(loop: Loop, planner: Planner, found: RunningSum) -> None:
     body, terms = loop.body, found.terms
-    members = [term.op.eqn for term in terms if term.op and term.op.is_dot]
+    members = [term.op.eqn for term in terms if term.op and _can_sink(term.op, terms)]
     if not members:
         return
     if len(members) < len(terms) or len({sum_rule.key(body, term) for term in terms}) > 1:
@@ -75,6 +76,10 @@ def _sink_dots(loop: Loop, planner: Planner, found: RunningSum) -> None:
         return terms[0].finish(build, _for_all_steps(loop, build, terms), is_whole_sum)
 
     _sink(loop, planner, found, members, total)
+
+
+def _can_sink(op: Contraction, terms: Sequence[Term]) -> bool:
+    return op.is_dot or (op.groups == (1, 1) and len(terms) == 1)
 
 
 def _sink_reduction(loop: Loop, planner: Planner, found: RunningSum) -> None:
@@ -128,6 +133,8 @@ def _for_all_steps(loop: Loop, build: Builder, terms: Sequence[Term]) -> list[Op
     pairs = []
     for term in terms:
         assert term.op is not None
+        if not term.op.is_dot:
+            return [_as_channels(loop, build, x) for x in Contraction.of(term.op.eqn).operands]
         pair = [
             x.with_new_axis(loop.history(x.value), "summed")
             for x in Contraction.of(term.op.eqn).operands
@@ -138,6 +145,13 @@ def _for_all_steps(loop: Loop, build: Builder, terms: Sequence[Term]) -> list[Op
     if len(pairs) == 1:
         return pairs[0]
     return [_side_by_side(build, column) for column in zip(*pairs)]
+
+
+def _as_channels(loop: Loop, build: Builder, x: Operand) -> Operand:
+    """A convolution sums over one axis only, which for a kernel's gradient is the batch."""
+    (axis,), sizes = x.summed, shape(x.value)
+    steps = build.move_axis(loop.history(x.value), 0, axis)
+    return x.holding(build.reshape(steps, with_item(sizes, axis, loop.steps * sizes[axis])))
 
 
 def _side_by_side(build: Builder, column: Sequence[Operand]) -> Operand:

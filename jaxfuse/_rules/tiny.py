@@ -44,7 +44,7 @@ def _is_candidate(graph: Graph, op: Contraction) -> bool:
         op.is_symmetric
         and len(shape(matrix.value)) == 2
         and rows.roles[:2] == ((), (len(shape(rows.value)) - 1,))
-        and can_splice(graph, [matrix.value])
+        and can_splice(graph, [matrix.value], whole=(0, 1))
         and max(shape(matrix.value)) <= TILE
         and can_splice(graph, [rows.value, op.result], whole=(-1,))
         and math.prod(rows.sizes(rows.free)) >= LEAST_ROWS

@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder
-from jaxfuse._graph.contraction import Contraction, Operand
+from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
 from jaxfuse._graph.graph import Graph
 from jaxfuse._rules import joining
 
@@ -24,7 +24,11 @@ def apply(graph: Graph, planner: Planner) -> None:
         op, build = Contraction.of(members[0]), Builder(graph, members[0])
         order = "batch", "free", "summed"
         lhs, rhs = (x.arranged(build, order, ()) if s else x for x, s in zip(op.operands, sides))
-        return Proposal({op.result: op.emit(build, lhs, rhs)})
+        if sides[0] or not (rhs.batch and op.is_symmetric and not op.is_sharded(graph)):
+            return Proposal({op.result: op.emit(build, lhs, rhs)})
+        # On the right of a batched dot, XLA would turn it back at every step.
+        back = swapped_order(len(lhs.batch), len(rhs.free), len(lhs.free))
+        return Proposal({op.result: build.transpose(op.emit(build, rhs, lhs), back)})
 
     for op in joining.contractions(graph) if graph.reuses and planner.machine.is_cpu else ():
         graph.refresh(op.eqn)
