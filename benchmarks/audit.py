@@ -27,7 +27,7 @@ from benchmarks.fit_cost_model import Case, draw_case, program
 
 TYPES = ["float32"] * 4 + ["bfloat16", "float16"]
 LOOPS = ["none"] * 3 + ["recurrent", "mapped", "trained"]
-MOST_LOOP_MULTIPLIES = 5e8
+MOST_LOOP_MULTIPLIES, MOST_SECONDS = 2e8, 3
 # How many rounds a race has had, and the speed-up below which it goes on.
 ROUNDS = {5: 1.25, 25: 1.0, 125: 0.0}
 
@@ -73,7 +73,8 @@ def outcome(case: Case) -> dict[str, Any]:
     stream, times = timing.rounds(calls), []
     for count, doubtful in ROUNDS.items():
         times += itertools.islice(stream, count - len(times))
-        if (speedup := timing.speedup(*zip(*times))[1]) >= doubtful:
+        speedup = timing.speedup(*zip(*times))[1]
+        if speedup >= doubtful or sum(map(sum, times)) > MOST_SECONDS:
             break
     rules = {group.rule: round(min(group.estimate or 1, 999), 2) for group in made}
     seconds = statistics.median(before for before, _ in times)

@@ -27,7 +27,7 @@ def in_full(report: "Report") -> str:
 def as_html(report: "Report") -> str:
     (header, rows), weights = _full_tables(report)
     pictures = (_picture(groups[0]) for groups in _folded(report.groups, _exact_kind))
-    drawn = [*header, "before and after"], [[*row, svg] for row, svg in zip(rows, pictures)]
+    drawn: Table = [*header, "before and after"], [[*row, svg] for row, svg in zip(rows, pictures)]
     short, full = (
         "".join(display.html_table(*table) for table in tables if table[1])
         for tables in (_short_tables(report, MOST_ROWS), [drawn, weights])

@@ -89,8 +89,8 @@ class Lifetimes:
                     v for v in eqn.outvars if (_stores(eqn) or v in stored) and v not in returned
                 ]
                 is_hoisted = graph.reuse_of(eqn.invars) > 1
-                held = (0, 0, True) if is_hoisted else (level, until)
-                spans += [Span(graph, var, _width(var), *held) for var in own]
+                first, last = (0, 0) if is_hoisted else (level, until)
+                spans += [Span(graph, var, _width(var), first, last, is_hoisted) for var in own]
             for x in (x for x in eqn.invars if isinstance(x, Var)):
                 is_read_once = _stores(eqn) and name not in _RENAMING
                 needed_until[x] = max(needed_until[x], level if is_read_once else until)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Dim, name_of
-from jaxfuse._cost.work import IN_PLACE_ROWS, Meter
+from jaxfuse._cost.work import IN_PLACE_ROWS, Meter, is_pointwise
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.primitives import CONTRACTIONS, JOINS
@@ -14,6 +14,8 @@ from jaxfuse._graph.primitives import CONTRACTIONS, JOINS
 CACHE_BYTES = 2**20
 # A merge counts as hoisted if what it copies once is this many times what it copies at each step.
 HOISTED_SHARE = 8
+# XLA makes a dot of a narrow convolution of one point, and may give a joined one a slower kernel.
+POINTWISE_DOUBT = 1.7
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     if proposal.is_one_pass:
         launches = sum(meter.work(eqn).get("kernel", 0) for eqn in added)
         after -= meter.machine.time({"kernel": launches - 1})
+    if meter.machine.is_cpu and len(members) > 1 and is_pointwise(members[0]):
+        after *= POINTWISE_DOUBT
     stored = _stored(added, proposal)
     after += meter.machine.time({"copy": sum(map(meter.elements, stored))})
 

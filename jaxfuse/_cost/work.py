@@ -209,13 +209,17 @@ class Meter:
         multiplies = count * depth * (_padded(rows) if rows > TILE else rows) * _padded(columns)
         channels = self._extent(rhs, rhs.summed)
         if is_depthwise(op) or (self.graph.is_nested and is_out_of_order(op)):
-            work["plain_multiply"] = results * depth
+            # A plain loop skips the part of a window that lies in the padding.
+            sides = zip(*(map(self.size, _spatial(op, side)) for side in (0, 1)))
+            work["plain_multiply"] = results * channels * math.prod(map(min, sides))
         # XLA makes a dot of a convolution whose window is one point.
         if not op.is_dot and (math.prod(op.groups) > 1 or depth > channels):
             # Windows that overlap are gathered, one run of channels at a time.
             gathered = rows * depth * math.prod(op.groups) * (rows * depth > left)
             # A kernel's gradient has a batch for channels, and a whole image for a window.
             slow = multiplies * (channels < TILE) * math.log2(max(1, columns / NARROW))
+            if "plain_multiply" in work and not is_depthwise(op):
+                return work
             return work | {
                 "multiply": multiplies,
                 "repack": right,
@@ -276,6 +280,15 @@ def is_depthwise(op: Contraction) -> bool:
     )
     counts = [size // max(op.groups) for size in (ours, theirs)]
     return all(isinstance(count, int) and count <= DEPTHWISE_CHANNELS for count in counts)
+
+
+def is_pointwise(eqn: JaxprEqn) -> bool:
+    """Whether it is a convolution whose window is one point."""
+    return name_of(eqn) == "conv_general_dilated" and set(_spatial(Contraction.of(eqn), 1)) == {1}
+
+
+def _spatial(op: Contraction, side: int) -> list[Dim]:
+    return [shape(op.eqn.invars[side])[a] for a in op.eqn.params["dimension_numbers"][side][2:]]
 
 
 def fast_order(rank: int) -> lax.ConvDimensionNumbers:

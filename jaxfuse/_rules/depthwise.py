@@ -85,7 +85,7 @@ def _convolution(x: jax.Array, kernel: jax.Array, *, geometry: Geometry) -> jax.
     for own in _channels(x, ours[1], geometry.groups, channels):
         steps = kernel.shape[1:-1], geometry.rhs_dilation, sizes, geometry.strides
         for window, inside in _windows(own, geometry, *steps):
-            weights = lax.broadcast_in_dim(next(taps), window.shape, [ours[1]])
+            weights = _spread(next(taps), ours[1], window.shape, own)
             products.append(_masked(lax.mul(window, weights), inside))
     return _arranged(functools.reduce(lax.add, products), ours, geometry)
 
@@ -151,7 +151,7 @@ def _windows(
             low, _, holes = pads[axis]
             is_inside = not holes and start >= low and bounds[1] <= low + x.shape[axis]
             masks = [] if is_inside else [lax.slice_in_dim(real, *bounds)]
-            own.append((bounds, [lax.broadcast_in_dim(mask, window, [axis]) for mask in masks]))
+            own.append((bounds, [_spread(mask, axis, window, x) for mask in masks]))
         choices.append(own)
     for choice in itertools.product(*choices):
         cut = {axis: bounds for axis, (bounds, _) in zip(axes, choice)}
@@ -159,9 +159,15 @@ def _windows(
         yield lax.slice(padded, *limits), [mask for _, masks in choice for mask in masks]
 
 
+def _spread(vector: jax.Array, axis: int, sizes: Shape, like: jax.Array) -> jax.Array:
+    placement = jax.typeof(like).sharding
+    sharded = {"out_sharding": placement} if any(placement.spec) else {}
+    return lax.broadcast_in_dim(vector, sizes, [axis], **sharded)
+
+
 def _masked(product: jax.Array, inside: Sequence[jax.Array]) -> jax.Array:
     """Zeros of padding would turn an infinite weight into NaN."""
     if not inside:
         return product
-    zeros = lax.full(product.shape, 0, product.dtype)
+    zeros = lax.full_like(product, 0)
     return lax.select(functools.reduce(lax.bitwise_and, inside), product, zeros)

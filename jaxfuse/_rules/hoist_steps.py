@@ -91,7 +91,7 @@ def _halves(
             weight.value, [shape(x)[rows.summed[0]] for x in parts], *weight.summed
         )
         pairs = zip(map(rows.holding, parts), map(weight.holding, blocks))
-        products = [op.emit(build, *pair[:: -1 if side else 1]) for pair in pairs]
+        products = [op.emit(build, w, x) if side else op.emit(build, x, w) for x, w in pairs]
         invariant.update(x for x in blocks if isinstance(x, Var))
         return body.source(products[not is_foreseeable(runs[0][0])]), build.apply(
             lax.add, *products

@@ -53,7 +53,7 @@ def _running_sum(loop: Loop, carry: Carry) -> RunningSum | None:
     is_summed = (u and name_of(u) in SUMS and body.users[u.outvars[0]] == [None] for u in users)
     if cut is None or not all(is_summed):
         return RunningSum(carry, terms, found.additions, lambda _, value: value)
-    whole, index = cut.invars[0], cut.outvars.index(terms[0].value)
+    whole, index = cut.invars[0], [x is terms[0].value for x in cut.outvars].index(True)
 
     def own_part(build: Builder, value: Atom) -> Atom:
         return build.emit_all(cut.primitive, [value], **cut.params)[index]

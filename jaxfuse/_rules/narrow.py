@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, Jaxpr, aval
+from jaxfuse._base.compat import Jaxpr, aval
 from jaxfuse._cost import widening
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
@@ -49,7 +49,7 @@ def _propose(graph: Graph, steps: Sequence[JaxprEqn], members: Sequence[JaxprEqn
     eqns = [*steps, graph.source(product)]
     made = {eqn.outvars[0] for eqn in eqns}
     used = (x for eqn in eqns for x in eqn.invars if isinstance(x, Var) and x not in made)
-    inputs: list[Atom] = list(dict.fromkeys(used))
+    inputs = list(dict.fromkeys(used))
     other = next((x for x in op.eqn.invars if x not in made), op.eqn.invars[0])
     body = compat.rebuilt(compat.opened(graph.like), inputs, [product], eqns, frozenset())
     (result,) = splice(build, _confined, other, *inputs, body=body)

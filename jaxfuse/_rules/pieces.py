@@ -6,7 +6,7 @@ Attention's scores are such a value. Whole, they need memory that the system map
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -32,7 +32,7 @@ class Chain(NamedTuple):
     # From the first equation to the last, which alone makes a value that is used elsewhere.
     region: along.Region
     huge: Var
-    count: int
+    pieces: int
 
 
 def apply(graph: Graph, planner: Planner) -> None:
@@ -80,7 +80,7 @@ def _chain(graph: Graph, last: JaxprEqn, huge: Atom, axis: int) -> Chain | None:
 
 def _propose(graph: Graph, planner: Planner, chain: Chain, members: Sequence[JaxprEqn]) -> Proposal:
     last, (axis, _) = list(chain.region.items())[-1]
-    size, piece = shape(last.outvars[0])[axis] // chain.count, Graph(compat.opened(graph.like))
+    size, piece = shape(last.outvars[0])[axis] // chain.pieces, Graph(compat.opened(graph.like))
     inputs: dict[tuple[Atom, int | None], Var] = {}
 
     def cut(value: Atom, axis: int | None) -> Atom:
@@ -94,7 +94,7 @@ def _propose(graph: Graph, planner: Planner, chain: Chain, members: Sequence[Jax
     operands = (graph.current(value) for value, _ in inputs)
     static = {"piece": piece.to_jaxpr(), "axes": tuple(axis for _, axis in inputs)}
     (result,) = splice(
-        Builder(graph, last), _in_pieces, *operands, axis=axis, count=chain.count, **static
+        Builder(graph, last), _in_pieces, *operands, axis=axis, count=chain.pieces, **static
     )
     credit = planner.machine.time({"mapped_byte": _bytes(chain.huge)}) / graph.runs
     others = [eqn for eqn in chain.region if eqn not in members]
@@ -106,7 +106,7 @@ def _in_pieces(
 ) -> jax.Array:
     (part,) = (var.aval for var in piece.outvars)
 
-    def step(carry: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple[jax.Array, ...], None]:
+    def step(carry: tuple[Any, jax.Array], _: None) -> tuple[tuple[Any, jax.Array], None]:
         (start, whole), size = carry, part.shape[axis]
         cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
         parts = (x if a is None else cut(x, start, size, a) for x, a in zip(operands, axes))

@@ -20,7 +20,6 @@ from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
 from jaxfuse._graph.primitives import ARITHMETIC, CUTS, ELEMENTWISE, VIEWS
 from jaxfuse._rules import joining
-from scipy.sparse import csgraph, csr_array
 
 # SciPy's capacities are 32-bit integers.
 _ALL_COSTS, _UNCUTTABLE = 2**24, 2**26
@@ -93,6 +92,9 @@ def _minimum_cut(
 
     `needs` has None for a value that cannot be computed again.
     """
+    # Not at the top: it would add a tenth of a second to every program's first call.
+    from scipy.sparse import csgraph, csr_array
+
     # Each value is an edge from an even node to the next. The flow runs against the computation.
     node = {value: 2 * index + 2 for index, value in enumerate(needs)}
     edges = {(0, node[value]): _UNCUTTABLE for value in wanted}

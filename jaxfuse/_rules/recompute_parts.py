@@ -18,10 +18,10 @@ def apply(loop: Loop, planner: Planner) -> None:
         (whole,), parts = (eqn.invars, eqn.outvars) if is_cut else (eqn.outvars, eqn.invars)
         outputs = zip(loop.ys, body.outputs[len(loop.carries) :])
         stored = {x: y for y, x in outputs if isinstance(x, Var)}
-        ys = [stored.get(x) if isinstance(x, Var) else None for x in parts]
+        ys = [stored[x] for x in parts if isinstance(x, Var) and x in stored]
         # Only where a dot reads them, which may then read them all at once.
-        is_read = all(y and loop.outer.is_wanted(y) for y in ys)
-        if is_read and len(set(ys)) == len(ys) > 1 and not any(body.spec(whole) or ()):
+        is_read = all(map(loop.outer.is_wanted, ys))
+        if is_read and len(set(ys)) == len(parts) > 1 and not any(body.spec(whole) or ()):
             propose = functools.partial(_propose, loop, planner, ys)
             if offer := planner.choose(loop.outer, "recompute", [[eqn]], propose, body):
                 loop.outer.redirect(offer.proposal.replacements)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 from jaxfuse._base.compat import Atom, name_of
 from jaxfuse._base.sequences import with_item
 from jaxfuse._cost.planner import Planner
@@ -56,7 +56,9 @@ def _window(graph: Graph, eqn: JaxprEqn) -> Window | None:
         start = sum(eqn.params["sizes"][: graph.piece_index[used[0]]])
     else:
         start = (eqn.params.get("start_indices") or eqn.invars[1:])[axis]
-    return Window(eqn, used[0], axis, start if hasattr(start, "aval") else int(start), part[axis])
+    return Window(
+        eqn, used[0], axis, start if isinstance(start, Var | Literal) else int(start), part[axis]
+    )
 
 
 def _propose(
