@@ -49,9 +49,9 @@ LEAVES = [
     "conv",
     "narrow",
     "batched",
-    *("selected", "chain", "lookup", "depthwise", "stored", "attention"),
+    *("selected", "chain", "lookup", "depthwise", "stored", "attention", "decoder", "twins"),
 ]
-BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad", "decoder", "twins"]
+BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad"]
 
 
 @dataclass(frozen=True)
@@ -280,26 +280,26 @@ class _Step:
     def decoder(self, x):
         """A joined input, fixed keys, a convolution, and a head that nothing recurs on."""
         n = x.shape[1]
-        xs = jnp.stack([self.matrix(*x.shape) for _ in range(self.pick([6, 7, 9]))])
+        xs = jnp.sin(x * jnp.arange(self.pick([6, 7, 9]))[:, None, None])
         w, head = jnp.concatenate([self.matrix(n, n) for _ in "xh"]), self.matrix(n, 4)
         keys = jnp.stack([self.matrix(*x.shape) for _ in range(3)])
-        kernel = jnp.stack([self.matrix(n, n) for _ in range(2)], 2)
+        kernel = jnp.stack([self.matrix(n, n) for _ in range(2)], 2).astype("float32")
 
         def step(h, x):
             h = jnp.tanh(jnp.concatenate([x, h], 1) @ w)
             h = h * jnp.einsum("hd,khd->hk", h, keys).mean(1, keepdims=True)
-            h = self.inner(lax.conv(h.T[None], kernel, (1,), "SAME")[0].T)
+            h = lax.conv(h.T[None].astype("float32"), kernel, (1,), "SAME")[0].T.astype(x.dtype)
             return h, jax.nn.log_softmax(h @ head)
 
-        last, ys = lax.scan(step, x, xs, **self.loop_options())
-        return [last, jnp.cumsum(ys, 0).mean(0)]
+        last, ys = lax.scan(step, x, xs, reverse=self.pick([False, True]))
+        return [last, ys[0] - ys[3] + ys.mean(0)]
 
     def twins(self, x):
         xs = jnp.stack([self.matrix(*x.shape) for _ in range(3)])
 
         def one_way(w):
             def step(h, x):
-                return (self.inner(jax.nn.sigmoid(h @ w) * x),) * 2
+                return (jax.nn.sigmoid(h @ w) * x,) * 2
 
             return jnp.cumsum(lax.scan(step, x, xs, reverse=self.pick([False, True]))[1], 0).sum(0)
 

@@ -36,7 +36,7 @@ def every_rewrite_wins():
         mock.patch.multiple(layout, LEAST_ELEMENTS=1, LEAST_RATIO=1.1),
         mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=1024),
         mock.patch.multiple(swap, LEAST_ELEMENTS=1),
-        mock.patch.multiple(tiny, LEAST_ROWS=4),
+        mock.patch.multiple(tiny, LEAST_ROWS=8),
         mock.patch.multiple(turn, LEAST_ELEMENTS=1),
         mock.patch.multiple(widening, LEAST_ELEMENTS=1),
     ):

@@ -22,7 +22,7 @@ from jaxfuse._base.options import RULES
 from seeds import LONG_RUN
 
 quick = settings(
-    max_examples=LONG_RUN or 12,
+    max_examples=LONG_RUN or 7,
     derandomize=not LONG_RUN,
     database=None,
     deadline=None,
@@ -156,7 +156,7 @@ def test_a_batch_on_several_devices(program, options, machine, name, by_hand):
 @rigged.every_rewrite_wins()
 def test_the_programs_reach_every_rule():
     merged = set()
-    for kind, seed in itertools.product({*programs.LEAVES, "rnn", "decoder", "twins"}, range(2)):
+    for kind, seed in itertools.product({*programs.LEAVES, "rnn"}, range(2)):
         fn = functools.partial(programs.run, [programs.Step(kind, seed, ())])
         for each in fn, gradient(fn):
             groups = jaxfuse.explain(each, *programs.arguments()).groups

@@ -87,11 +87,11 @@ CASES = {
     "narrow": ("narrow", narrow, [(4, 9), (9, 20), (20,)]),
     "tail": ("hoist", with_head, [(4, 3), (3, 3), (3, 9)]),
     "halves": ("hoist", joined_input, [(4, 5, 3), (6, 3)]),
-    "blocks": ("blocks", joined_input, [(2, 47, 3), (6, 3)]),
+    "blocks": ("blocks", joined_input, [(2, 101, 3), (6, 3)]),
     "blocks backwards": (
         "blocks",
         functools.partial(joined_input, reverse=True),
-        [(2, 47, 3), (6, 3)],
+        [(2, 101, 3), (6, 3)],
     ),
     "turn": ("turn", fixed_keys, [(4, 2, 3), (3, 2, 3)]),
     "convolution": ("convolution", channels_first, [(4, 3, 6), (3, 3, 2)]),
