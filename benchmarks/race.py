@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("--variants", default="by_hand,always,auto,packed", help=variants.__doc__)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3, help="in each run, at least")
-    parser.add_argument("--save", type=Path, help="write the results as JSON")
+    parser.add_argument("--save", type=Path, help="add the results to this JSON file")
     options = parser.parse_args()
     names = variants.expand(options.variants.split(","))
     chosen = matching(options.workloads, parser.error)
@@ -143,6 +143,11 @@ def main() -> None:
             parser.error(f"unknown variant {name!r}; choose from {', '.join(variants.NAMES)}")
 
     results = machine() | {"runs": options.runs, "rounds": options.rounds, "workloads": {}}
+    if options.save and options.save.exists():
+        earlier = json.loads(options.save.read_text())
+        if earlier | {"workloads": {}} != results:
+            parser.error(f"{options.save} is from another machine or method. Name a new file.")
+        results = earlier
     print(f"JAX {results['jax']} on {results['device']}. Each cell: speed-up, first call,")
     print("temporary memory. '=' marks a program that is left exactly as written.")
     print(f"{'':25}" + "".join(f"{name:>21}" for name in ["jit", *names]))

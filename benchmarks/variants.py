@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import jaxfuse
 from jaxfuse._base.options import POLICIES, RULES
 
+from benchmarks.workloads import WORKLOADS as CORE
 from benchmarks.workloads import Workload
 
 ABLATIONS = [f"no_{rule}" for rule in RULES]
@@ -57,7 +58,7 @@ def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
         yield compiled(work.step, work.args)
     elif name in MERGER_MIB:
         yield compiled(work.step, work.args, xla_gpu_dot_merger_threshold_mb=MERGER_MIB[name])
-    elif name == "lean":
+    elif name == "lean" and jax.default_backend() == "cpu":
         yield compiled(work.step, work.args, xla_cpu_scheduler_type=LEAN)
     elif name in POLICIES:
         yield compiled(jaxfuse.combine_parallel(work.step, policy=name), work.args)
@@ -76,9 +77,10 @@ def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
     elif name in PEERS:
         module, setting = PEERS[name]
         prepare = importlib.import_module(f"benchmarks.peers.{module}").prepare
-        is_recurrent = workload.startswith(("lstm", "gru"))
-        matters = not is_recurrent and ("_train" in workload) == (name == "enzyme")
-        for value in (True, False) if matters else (True,):
+        # Enzyme-JAX aborts the process when it differentiates a recurrent cell's scan.
+        is_plain = workload in CORE and not workload.startswith("lstm")
+        matters = is_plain and ("_train" in workload) == (name == "enzyme")
+        for value in (True, False) if matters else (name != "enzyme",):
             if call := prepare(workload, work, **{setting: value}):
                 yield Variant(call, getattr(call, "as_jax", Variant.as_jax))
 

@@ -230,11 +230,11 @@ class _Step:
 
     def attention(self, x):
         """Exact in float32, which is the one type that "swap" is for."""
-        q, k, v = (jnp.tile(jnp.sign(self.matrix(4, 2))[:, None], (3, 2, 1)) for _ in "qkv")
+        q, k, v = (jnp.tile(jnp.sign(self.matrix(4, 2))[:, None], (4, 2, 1)) for _ in "qkv")
         dtype = self.pick([x.dtype, jnp.float32])
         scores = jnp.einsum("qhd,khd->hqk", q.astype(dtype), k.astype(dtype))
         mixed = jnp.einsum("hqk,khd->qhd", scores * scores, v.astype(dtype)).astype(x.dtype)
-        return [jnp.tanh(mixed.reshape(3, 4, 4) / 32).sum(0)]
+        return [jnp.tanh(mixed.reshape(4, 4, 4) / 32).sum(0)]
 
     def unary(self, x):
         return [self.pick(UNARY)(x)]

@@ -21,8 +21,7 @@ def prepare(
     """
     optimise = enzyme_jax_ir(pipeline_options=JaXPipeline(full_optimization_pass_pipeline()))
     step = work.step
-    # enzyme-ad 0.0.16 aborts the process when it differentiates a recurrent cell's scan.
-    if enzyme_gradients and "_train" in name and not name.startswith(("lstm_", "gru_")):
+    if enzyme_gradients:
         loss = inspect.unwrap(step)  # the function that jax.value_and_grad wrapped
         step = jax.value_and_grad(optimise(loss))
     compiled = jax.jit(optimise(step))
