@@ -151,3 +151,13 @@ def test_a_loop_around_the_decorator_stores_no_more_weights_for_its_gradient(cap
     assert stacked_weights(fuse(cell)) <= stacked_weights(cell)
     assert_same(jax.grad(loss, 1)(fuse(cell), *args), jax.grad(loss, 1)(cell, *args))
     assert count_dots(jax.grad(lambda *args: loss(fuse(cell, rules=None), *args)), *args) == 3
+
+
+def test_a_constant_half_of_a_joined_input_stays_right():
+    def fn(w, h):
+        def step(h, _):
+            return jnp.tanh(jnp.concatenate([jnp.ones((3, 3)), h], 1) @ w), None
+
+        return lax.scan(step, h, length=3)[0]
+
+    assert dots_per_step(fn, *random((6, 3), (3, 3))) == 1

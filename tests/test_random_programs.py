@@ -15,7 +15,7 @@ import numpy as np
 import programs
 import pytest
 import rigged
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from jax.extend.core import check_jaxpr, subjaxprs
 from jaxfuse._base.options import RULES
@@ -25,6 +25,8 @@ quick = settings(
     max_examples=LONG_RUN or 7,
     derandomize=not LONG_RUN,
     database=None,
+    # Shrinking a failure takes minutes.
+    phases=list(Phase) if LONG_RUN else [Phase.generate],
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )

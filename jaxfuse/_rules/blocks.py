@@ -5,6 +5,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
@@ -61,6 +62,7 @@ def _propose(
             results = _in_blocks(loop, initial, xs, lengths[0] // size, size)
         else:
             results = add_scan(graph, eqn, loop.body, loop.consts, initial, xs, length=rest)
+        graph.specs |= {new: graph.spec(old) for new, old in zip(results, eqn.outvars)}
         carried, parts[index] = results[:count], results[count:]
     ys = [build.join(column, 0) for column in zip(*(parts[index] for index in sorted(parts)))]
     return Proposal(dict(zip(eqn.outvars, [*carried, *ys])), riskless=True, credit=credit)
@@ -68,7 +70,7 @@ def _propose(
 
 def _in_blocks(
     loop: Loop, initial: dict[Var, Atom], xs: dict[Var, Atom], count: int, size: int
-) -> list[Atom]:
+) -> list[Any]:
     block, build = Graph(loop.body.like), Builder(loop.outer, loop.eqn)
     consts, carries, slices = (
         {

@@ -81,7 +81,9 @@ def _halves(
         if not join or weight.value not in invariant or (join.params["dimension"],) != rows.summed:
             continue
         runs = [list(run) for _, run in itertools.groupby(join.invars, is_foreseeable)]
-        if len(runs) != 2:
+        # A half that is the same at every step is no work for all steps.
+        is_fixed = any(all(x in invariant for x in run if isinstance(x, Var)) for run in runs)
+        if len(runs) != 2 or is_fixed:
             continue
         try:
             parts = [build.join(run, *rows.summed) for run in runs]
