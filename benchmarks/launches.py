@@ -55,9 +55,13 @@ class Module:
         moved = self.sizes[name] + sum(self.sizes[x] for x in re.findall(r"%([^,\s]+)", operands))
         fused = (x for body in re.findall(r"calls=%([\w.-]+)", rest) for x in self.bodies[body])
         cut: Counter[str] = Counter()
+        renamed: dict[str, str] = {}
         for own, _, operation, inputs, _ in fused:
             whole, part, *_ = [*re.findall(r"%([^,\s]+)", inputs), own, own]
-            if operation == "dynamic-update-slice":
+            whole = renamed.get(whole, whole)
+            if operation == "bitcast":
+                renamed[own] = whole
+            elif operation == "dynamic-update-slice":
                 moved -= 2 * self.sizes[whole] - self.sizes[part]
             elif operation in ("dynamic-slice", "slice", "gather") and whole.startswith("param"):
                 cut[whole] += self.sizes[own]
@@ -98,9 +102,10 @@ def main() -> None:
     )
     parser.add_argument("workloads", nargs="*", default=["*"])
     parser.add_argument("--policy", default="auto", choices=["auto", "always"])
-    parser.add_argument("--save", type=Path, help="write the results as JSON")
+    parser.add_argument("--save", type=Path, help="add the results to this JSON file")
     options = parser.parse_args()
-    rows: dict[str, Any] = {}
+    is_begun = options.save and options.save.exists()
+    rows: dict[str, Any] = json.loads(options.save.read_text())["workloads"] if is_begun else {}
     for name in suites.matching(options.workloads, parser.error):
         work = suites.WORKLOADS[name]()
         ours = jaxfuse.combine_parallel(work.step, policy=options.policy)

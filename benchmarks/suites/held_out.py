@@ -10,11 +10,11 @@ from benchmarks.suites.libraries import KEY, greedy, keras_model, random_like, t
 from benchmarks.workloads import Workload, normal, training
 
 
-def t5_generate() -> Workload:
-    from transformers import FlaxT5ForConditionalGeneration, T5Config
+def opt_generate() -> Workload:
+    from transformers import FlaxOPTForCausalLM, OPTConfig
 
-    model = FlaxT5ForConditionalGeneration(T5Config(decoder_start_token_id=0), _do_init=False)
-    return greedy(model, tokens(1, 64, below=32_000), max_length=16, min_length=16)
+    model = FlaxOPTForCausalLM(OPTConfig(num_hidden_layers=4), _do_init=False)
+    return greedy(model, tokens(2, 32, below=50_000), max_length=40, min_length=40)
 
 
 def vit_infer() -> Workload:
@@ -57,5 +57,5 @@ def equinox_lstm_train() -> Workload:
 
 
 HELD_OUT: dict[str, Callable[[], Workload]] = {
-    fn.__name__: fn for fn in (t5_generate, vit_infer, keras_separable_train, equinox_lstm_train)
+    fn.__name__: fn for fn in (opt_generate, vit_infer, keras_separable_train, equinox_lstm_train)
 }

@@ -24,6 +24,8 @@ from jaxfuse._graph.graph import Graph, Refusal
 Propose = Callable[[Sequence[JaxprEqn]], Proposal]
 # For an offer whose price nobody will read.
 UNPRICED = Estimate(0, 0, 0, None, False)
+# XLA fuses its own join into the dot, which is worth more than merging a few epilogues.
+LEAST_KNOWN_TO_XLA = 4
 
 
 @dataclass(frozen=True)
@@ -213,6 +215,8 @@ class Planner:
             f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         )
         if proposal.is_known_to_xla and expected.speedup >= margin:
+            if len(offer.members) < LEAST_KNOWN_TO_XLA:
+                return False, "XLA joins these itself, and too few operations follow to merge."
             return True, "XLA would join these too. Doing it here lets what follows be merged."
         if expected.speedup < margin:
             unmeasured = "" if self.machine.is_cpu else " on a platform that we have not measured"

@@ -20,7 +20,7 @@ from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.loop import steps_of
-from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, LIGHT, REPEATABLE
+from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT, REPEATABLE
 
 Work = dict[str, float]
 # A kernel computes this many rows and columns at once, whether or not they exist.
@@ -76,7 +76,7 @@ class Meter:
     def seconds(self, eqn: JaxprEqn) -> float:
         values = (*eqn.invars, *eqn.outvars)
         key: Hashable = None
-        if name_of(eqn) in REPEATABLE and self.graph.mesh is None:
+        if name_of(eqn) in REPEATABLE and name_of(eqn) != "stack" and self.graph.mesh is None:
             is_dot = name_of(eqn) in CONTRACTIONS
             origins: list[Hashable] = [
                 (self._is_cut_out(x), self.is_cached(x)) for x in eqn.invars if is_dot
@@ -121,7 +121,10 @@ class Meter:
             return {}
         elements = sum(map(self.elements, eqn.outvars))
         if name in JOINS:
-            return {"kernel": 1, "copy": elements}
+            # An accelerator would have fused the work that makes each part into that part's dot.
+            parts = eqn.invars if name == "stack" and not self.machine.is_cpu else ()
+            unfused = sum(self.graph.producer(x, *ELEMENTWISE) is not None for x in parts)
+            return {"kernel": 1 + unfused, "copy": elements}
         if name in CUTS:
             # The pieces are read in place by whatever uses them, unless that is a dot.
             return {"elementwise": elements}
