@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import jaxfuse
+import large_programs
 import pytest
 import rigged
 from checks import assert_same, random
@@ -95,3 +96,11 @@ def test_narrow_weights_are_not_all_widened_at_once():
 
     x, w = (jax.ShapeDtypeStruct((rows, 1024), jnp.float16) for rows in (4, 1024))
     assert temp_bytes(jaxfuse.combine_parallel(fn), x, [w] * 12) < temp_bytes(fn, x, [w] * 12) / 4
+
+
+def test_large_outer_products_keep_the_form_that_xla_fuses():
+    program = large_programs.Program(212898978)
+    assert str(program).startswith("grad(grad(4 towers)) on float32[1, 512]")
+    fused = jaxfuse.combine_parallel(program.run)
+    assert any(group.merged for group in jaxfuse.explain(fused, program.inputs).groups)
+    assert temp_bytes(fused, program.inputs) <= 1.25 * temp_bytes(program.run, program.inputs)

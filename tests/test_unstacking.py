@@ -13,6 +13,7 @@ from counting import count_ops
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
+from jaxfuse._base.options import RULES
 from jaxfuse._packing import choose
 from test_packing import bits, gated, gated_params, held
 from test_random_programs import assert_close, quick, result
@@ -102,6 +103,7 @@ def test_random_layers(program, reverse):
         patch.setattr(choose, "LEAST_UNSTACKED", 1)
         x, bank = programs.arguments()
         banks = jax.tree.map(lambda w: np.stack([w, -w]), bank)
-        plan = jaxfuse.prepack(fn, banks, x)
+        # Rigged, "stack" would stack the layers again.
+        plan = jaxfuse.prepack(jaxfuse.combine_parallel(fn, rules={*RULES} - {"stack"}), banks, x)
         assert any("unstacked" in weight.action for weight in jaxfuse.explain(plan).weights)
         assert_close(result(plan.apply, plan.pack(banks), x), result(fn, banks, x))

@@ -215,7 +215,7 @@ class Planner:
             f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         )
         if proposal.is_known_to_xla and expected.speedup >= margin:
-            if len(offer.members) < LEAST_KNOWN_TO_XLA:
+            if len(offer.members) < LEAST_KNOWN_TO_XLA or expected.is_invariant:
                 return False, "XLA joins these itself, and too few operations follow to merge."
             return True, "XLA would join these too. Doing it here lets what follows be merged."
         if expected.speedup < margin:

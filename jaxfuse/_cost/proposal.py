@@ -53,6 +53,8 @@ class Estimate:
     is_prepaid: bool
     # Whether nothing at all is copied for it.
     is_free: bool = False
+    # Whether it is the same at every step of its loop.
+    is_invariant: bool = False
 
     @property
     def speedup(self) -> float:
@@ -108,6 +110,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         computed[-1] if computed else None,
         is_prepaid,
         is_prepaid and is_free,
+        all(graph.reuse_of(eqn.invars) > 1 for eqn in members),
     )
 
 

@@ -1,5 +1,6 @@
 """Turn a jaxpr into a graph in which dots that belong together look alike."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._base.scopes import UNPACKING_SCOPE
-from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
 from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.primitives import CONTRACTIONS, IDENTITIES, VIEWS
@@ -20,6 +21,7 @@ from jaxfuse._graph.primitives import CONTRACTIONS, IDENTITIES, VIEWS
 OUR_CALL, DERIVED_CALL = "combine_parallel", "combine_parallel_derived"
 # JAX lowers a function once however often it is called. Inlining a large one gives that up.
 SMALL_BODY = 24
+LARGE_PRODUCT = 2**22
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,7 @@ def fold_transposes(graph: Graph) -> None:
     for eqn in graph.of_kind(["dot_general"]) if graph.of_kind(["transpose"]) else ():
         graph.refresh(eqn)
         dot = Contraction.of(eqn)
-        if not dot.mergeable:
+        if not dot.mergeable or _is_large_outer_product(dot):
             continue
         lhs, rhs = (_before_transpose(Builder(graph, eqn), operand) for operand in dot.operands)
         result, user = dot.result, graph.sole_user(dot.result)
@@ -201,6 +203,12 @@ def fold_transposes(graph: Graph) -> None:
         except Refusal:
             continue
     graph.settle()
+
+
+def _is_large_outer_product(dot: Contraction) -> bool:
+    """Without its transpose, XLA:CPU may store both factors, each broadcast to the whole size."""
+    lhs, sizes = dot.operands[0], (dim if isinstance(dim, int) else 1 for dim in shape(dot.result))
+    return all(size == 1 for size in lhs.sizes(lhs.summed)) and math.prod(sizes) >= LARGE_PRODUCT
 
 
 def _before_transpose(build: Builder, operand: Operand) -> Operand:
