@@ -29,6 +29,8 @@ class Proposal:
     loop: Loop | None = None
     # Nothing but the same work, done fewer times: it needs no margin for error.
     riskless: bool = False
+    # Whether it needs the full margin even if it copies nothing, since it is no join.
+    is_doubtful: bool = False
     # Whether XLA fuses its light operations, so that they need no launch of their own.
     is_one_pass: bool = False
     # Whether its memory has been counted already.
@@ -100,6 +102,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     is_hoisted = each_step * HOISTED_SHARE < copied and not any(strides)
     is_prepaid = (
         len(members) > 1
+        and not proposal.is_doubtful
         and name_of(members[0]) != "scan"
         and (is_free or (is_hoisted and results + meter.bytes(late) <= CACHE_BYTES))
     )

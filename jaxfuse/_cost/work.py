@@ -35,6 +35,8 @@ LAST_CACHE_BYTES = 16 * 2**20
 MAPPED_BYTES = 30 * 2**20
 # In a loop, a vector times a matrix of up to this size needs no launch to speak of.
 TINY_LEFT, TINY_RIGHT = (4096, 256) if compat.VERSION >= (0, 11) else (64, 0)
+# On an accelerator, a vector times a matrix of up to this size is fused with its neighbours.
+FUSED_ON_ACCELERATORS = 256
 # With more channels than this in a group, a convolution is worth XLA's general kernel.
 DEPTHWISE_CHANNELS = 4
 
@@ -201,7 +203,8 @@ class Meter:
         count, columns = self._extent(lhs, lhs.batch), self._extent(rhs, rhs.free)
         rows, depth = results // (count * columns), right // (count * columns)
         work: Work = {"collective": self._collectives(op)}
-        if depth == 1 or rows == columns == 1:
+        is_small = 1 in (rows, columns) and max(left, right) <= FUSED_ON_ACCELERATORS
+        if depth == 1 or rows == columns == 1 or (is_small and not self.machine.is_cpu):
             # A plain product, which is fused with whatever uses it.
             return work | {"elementwise": results * depth}
         is_tiny = (rows == 1 and right <= TINY_RIGHT) or (columns == 1 and left <= TINY_LEFT)

@@ -75,7 +75,8 @@ def _propose(
 
     made = along.on_a_part(graph, dict(reversed(region.items())), window.size, cut)
     rest = _other_axes(graph, window, made[next(iter(region)).outvars[0]])
-    return Proposal({window.result: rest}, [eqn for eqn in region if eqn not in members])
+    others = [eqn for eqn in region if eqn not in members]
+    return Proposal({window.result: rest}, others, is_doubtful=True)
 
 
 def _other_axes(graph: Graph, window: Window, value: Atom) -> Atom:

@@ -1,5 +1,6 @@
 """The "stack" rule: independent dots of one shape become one batched dot."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from jax.extend.core import JaxprEqn
@@ -7,7 +8,7 @@ from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction, Operand
-from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.graph import Graph, identity
 from jaxfuse._graph.primitives import CUTS
 from jaxfuse._graph.schedule import buckets_by_key
 from jaxfuse._rules import joining
@@ -26,6 +27,10 @@ def apply(graph: Graph, planner: Planner) -> None:
     refused: set[Hashable] = set()
 
     def merge(key: Hashable, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
+        if planner.machine.dot_merger_bytes and not planner.options.forced:
+            # XLA joins dots that share an operand, which is better than copying it.
+            uses = Counter(identity(x) for eqn in ready for x in eqn.invars)
+            ready = [eqn for eqn in ready if all(uses[identity(x)] == 1 for x in eqn.invars)]
         # Nearly every layer offers a stack, and the cost model's answer to each is the same.
         operands = [graph.viewed(x) for eqn in ready for x in eqn.invars]
         kind = key, *((graph.reuse_of([x]), graph.producer(x, *CUTS) is None) for x in operands)
