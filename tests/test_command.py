@@ -1,6 +1,5 @@
 """`python -m jaxfuse script.py`."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -66,7 +65,6 @@ def test_the_jits_of_libraries_are_decorated_and_timed(run):
     assert "script.py:5" in done.stderr
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("keras"), reason="needs the libraries extra")
 def test_keras_fits_to_the_same_losses(run):
     ours = run(KERAS)
     assert ours.stdout == run(KERAS, command=()).stdout != ""

@@ -17,7 +17,6 @@ def blocks_of(page):
 @pytest.mark.parametrize(("library", "rule"), [("keras", "depthwise"), ("transformers", "layout")])
 def test_the_recipes_for_other_libraries(library, rule, monkeypatch, capsys):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
-    pytest.importorskip(library)
     lowered = []
     monkeypatch.setattr(Planner, "carry_out", noting(Planner.carry_out, lowered))
     blocks = [block for block in blocks_of("docs/libraries.md") if f"{library}." in block]
