@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import jaxfuse
 from jax.experimental import topologies
+from jaxfuse._graph.loop import ASSUMED_STEPS
 
 from benchmarks import suites
 
@@ -29,9 +30,10 @@ INSTRUCTION = re.compile(r"%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(.*)")
 
 
 class Module:
-    """Optimised HLO. A loop's body counts once for each known step, and once otherwise."""
+    """Optimised HLO. A loop's body counts once for each known step, or else `unknown_steps` times."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, unknown_steps: int) -> None:
+        self.unknown_steps = unknown_steps
         found = re.findall(r"^(?:ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}", text, re.S | re.M)
         self.bodies = {name: INSTRUCTION.findall(body) for name, body in found}
         self.sizes = {x[0]: _bytes(x[1]) for body in self.bodies.values() for x in body}
@@ -43,7 +45,8 @@ class Module:
             if operation in ("while", "call"):
                 steps = re.search(r'known_trip_count":\{"n":"(\d+)"', rest)
                 inner = self._count(re.findall(r"(?:body|to_apply)=%([\w.-]+)", rest)[0])
-                total.update({k: v * int(steps[1] if steps else 1) for k, v in inner.items()})
+                runs = int(steps[1]) if steps else self.unknown_steps if operation == "while" else 1
+                total.update({k: v * runs for k, v in inner.items()})
             elif operation not in FREE and not operation.endswith("-done"):
                 estimates = re.findall(r'"exec_time_us":([\d.e+-]+)', rest)
                 moved = self._moved(name, operands, rest)
@@ -85,8 +88,8 @@ def counts(step: Any, args: Any) -> dict[str, float]:
     place = jax.sharding.make_single_device_sharding(topology.devices[0])
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), args)
     compiled = jax.jit(step).lower(*shapes).compile({"xla_gpu_collect_cost_model_stats": True})
-    totals = Module(compiled.as_text()).totals
-    seconds = totals["launches"] * LAUNCH_SECONDS + totals["bytes"] / BYTES_PER_SECOND
+    totals, timed = (Module(compiled.as_text(), steps).totals for steps in (1, ASSUMED_STEPS))
+    seconds = timed["launches"] * LAUNCH_SECONDS + timed["bytes"] / BYTES_PER_SECOND
     return {
         "launches": totals["launches"],
         "moved_mib": totals["bytes"] / 2**20,

@@ -254,3 +254,8 @@ def test_a_lookup_out_of_range_behaves_as_before(mode):
 @pytest.mark.parametrize("spec", ["mk,kn->mn", "mk,nk->mn"])
 def test_narrow_weights_either_way_round(dtype, spec):
     check("narrow", functools.partial(jnp.einsum, spec), *random((1, 9), (9, 9), dtype=dtype))
+
+
+def test_a_loop_that_both_reads_and_writes_stored_steps():
+    second_order = gradient(lambda *args: gradient(both_ways, 1)(*args)[1], 1)
+    check("recompute", second_order, *random((2, 3, 3), (6, 3), (6, 3)))

@@ -36,9 +36,11 @@ class Choice(NamedTuple):
 def apply(graph: Graph, planner: Planner) -> None:
     gone: set[JaxprEqn] = set()
     for eqn in filter(is_plain_scan, graph.of_kind(["scan"])):
+        if eqn in gone:
+            continue
         readers = {y: graph.sole_user(y) for y in eqn.outvars[compat.scan_counts(eqn)[1] :]}
         readers = {y: user for y, user in readers.items() if user and _reads_slices(graph, user, y)}
-        if not readers or not gone.isdisjoint([eqn, reader := statistics.mode(readers.values())]):
+        if not readers or (reader := statistics.mode(readers.values())) in gone:
             continue
         writer = Loop.opened(graph, eqn, planner.options)
         stored = zip(writer.ys, writer.body.outputs[len(writer.carries) :])
