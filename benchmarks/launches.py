@@ -30,7 +30,7 @@ INSTRUCTION = re.compile(r"%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(.*)")
 
 
 class Module:
-    """Optimised HLO. A loop's body counts once for each known step, or else `unknown_steps` times."""
+    """Optimised HLO. A loop's body counts for each known step, or else `unknown_steps` times."""
 
     def __init__(self, text: str, unknown_steps: int) -> None:
         self.unknown_steps = unknown_steps

@@ -283,12 +283,14 @@ class _Step:
         xs = jnp.sin(x * jnp.arange(self.pick([6, 7, 9]))[:, None, None])
         w, head = jnp.concatenate([self.matrix(n, n) for _ in "xh"]), self.matrix(n, 4)
         keys = jnp.stack([self.matrix(*x.shape) for _ in range(3)])
-        kernel = jnp.stack([self.matrix(n, n) for _ in range(2)], 2).astype("float32")
+        kernel = jnp.stack([self.matrix(n, n) for _ in range(2)], 2)
 
         def step(h, x):
             h = jnp.tanh(jnp.concatenate([x, h], 1) @ w)
             h = h * jnp.einsum("hd,khd->hk", h, keys).mean(1, keepdims=True)
-            h = lax.conv(h.T[None].astype("float32"), kernel, (1,), "SAME")[0].T.astype(x.dtype)
+            # Exact in float32, which XLA has kernels for.
+            signs = (jnp.sign(v).astype("float32") for v in (h.T[None], kernel))
+            h = h + lax.conv(*signs, (1,), "SAME")[0].T.astype(x.dtype) / 8
             return h, jax.nn.log_softmax(h @ head)
 
         last, ys = lax.scan(step, x, xs, reverse=self.pick([False, True]))
