@@ -73,15 +73,20 @@ def test_stacked_loops_do_not_add_up_their_memory():
     assert temp_bytes(jaxfuse.combine_parallel(fn), *args) <= temp_bytes(fn, *args) + 64 * MIB
 
 
-@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.grad], ids=["inference", "training"])
-def test_a_long_loop_works_in_blocks(wrap):
+def training(fn):
+    return jax.grad(lambda *args: jnp.sum(fn(*args) ** 2))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, training], ids=["inference", "training"])
+@pytest.mark.parametrize("steps", [100_000, 100_003])
+def test_a_long_loop_works_in_blocks(wrap, steps):
     def fn(weights, xs):
         def step(h, x):
-            return jnp.tanh(x @ weights[0] + h @ weights[1]).reshape(1, 8, 64).max(1), None
+            return (jnp.tanh(x @ weights[0] + h @ weights[1]),) * 2
 
-        return lax.scan(step, xs[0, :, :64], xs)[0].sum()
+        return lax.scan(step, xs[0], xs)[1]
 
-    args = [shaped(256, 512), shaped(64, 512)], shaped(100_000, 1, 256)
+    args = [shaped(256, 256)] * 2, shaped(steps, 1, 256)
     fused = jaxfuse.combine_parallel(wrap(fn))
     assert {"blocks", "hoist"} <= {g.rule for g in jaxfuse.explain(fused, *args).groups if g.merged}
     before = temp_bytes(wrap(fn), *args)

@@ -130,6 +130,8 @@ class Meter:
         if name in CUTS:
             # The pieces are read in place by whatever uses them, unless that is a dot.
             return {"elementwise": elements}
+        if name == "dynamic_update_slice":
+            return {"kernel": 1, "copy": self.elements(eqn.invars[1])}
         if name == "transpose":
             return self._transpose(eqn.invars[0], eqn.params["permutation"])
         if name == "cond":

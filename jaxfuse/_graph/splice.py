@@ -19,7 +19,8 @@ def splice(
     """The results of `fn(*operands, **static)`. Only `lax` keeps them free of nested calls."""
     graph, types = build.graph, tuple(map(aval, operands))
     # JAX tracks the mesh axes that a value varies over only while it traces a `shard_map`.
-    varying = max((x.manual_axis_type for x in types), key=lambda kind: len(kind.varying))
+    kinds = (x.manual_axis_type for x in types)
+    varying: Any = max(kinds, key=lambda kind: len(kind.varying), default=None)
     types = tuple(map(compat.unvarying, types))
     with refusing_to_reshard():
         jaxpr = _traced(fn, types, build.like.ctx, jax.config.jax_enable_x64, **static)
@@ -31,7 +32,7 @@ def splice(
         return graph.add(compat.made_to_vary(build.like, x, varying))[0]
 
     for eqn in jaxpr.eqns:
-        if varying.varying:
+        if varying and varying.varying:
             own = (values[x] if isinstance(x, Var) else x for x in eqn.invars)
             results = build.emit_all(eqn.primitive, [*map(vary, own)], **eqn.params)
             values.update(zip(eqn.outvars, results))

@@ -7,14 +7,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom, aval, with_leading_axes
+from jaxfuse._base.compat import Atom, aval, made_to_vary, with_leading_axes
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
+from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import hoist_steps, hoist_sums, hoist_tails, joining
 
 LEAST_STEPS = 4
@@ -33,7 +36,8 @@ def apply(loop: Loop, planner: Planner) -> None:
     block_bytes = max(least, min(2 * weights, 4 * least))
     if needed <= block_bytes or planner.budget.has_room_for(needed):
         return
-    most = int(steps * block_bytes / needed)
+    sliced = 4 * joining.elements(planner, *loop.xs.values(), *loop.ys)
+    most = int(steps * block_bytes / max(needed, sliced))
     if most >= LEAST_STEPS:
         size = next((n for n in range(most, most // 2, -1) if steps % n == 0), most)
         credit = sum(saving for saving, _ in scouted.values())
@@ -52,42 +56,62 @@ def _propose(
     specs = [graph.spec(x) for x in (*loop.xs.values(), *loop.ys)]
     if any(spec and spec[0] for spec in specs):
         raise Refusal("Its steps are sharded.")
-    rest, count = loop.steps % size, len(loop.carries)
-    lengths = [loop.steps - rest, rest] if rest else [loop.steps]
-    pieces = {x: build.split(a, lengths, 0) if rest else [a] for x, a in loop.xs.items()}
-    carried, parts = list(loop.initial.values()), {}
-    for index in sorted(range(len(lengths)), reverse=eqn.params["reverse"]):
-        initial, xs = dict(zip(loop.initial, carried)), {x: p[index] for x, p in pieces.items()}
-        if index == 0:
-            results = _in_blocks(loop, initial, xs, lengths[0] // size, size)
-        else:
-            results = add_scan(graph, eqn, loop.body, loop.consts, initial, xs, length=rest)
+    if not can_splice(graph, [*loop.xs.values()], whole=()):
+        raise Refusal("Its inputs have symbolic sizes, or their sharding is not visible.")
+    rest, is_reversed = loop.steps % size, eqn.params["reverse"]
+    # The remainder runs first: after the blocks, XLA might copy the whole output to add it.
+    parts = [(is_reversed * (loop.steps - rest), 1, rest)] * bool(rest)
+    parts += [(0 if is_reversed else rest, loop.steps // size, size)]
+    results = [*loop.initial.values(), *(_buffer(build, y) for y in loop.ys)]
+    for first, count, steps in parts:
+        (starts,) = splice(build, _starts, first=first, count=count, size=steps)
+        results = _in_blocks(loop, results, starts, steps)
         graph.specs |= {new: graph.spec(old) for new, old in zip(results, eqn.outvars)}
-        carried, parts[index] = results[:count], results[count:]
-    ys = [build.join(column, 0) for column in zip(*(parts[index] for index in sorted(parts)))]
-    return Proposal(dict(zip(eqn.outvars, [*carried, *ys])), riskless=True, credit=credit)
+    # It holds one block at a time, which `apply` has kept small.
+    return Proposal(dict(zip(eqn.outvars, results)), riskless=True, is_reserved=True, credit=credit)
 
 
-def _in_blocks(
-    loop: Loop, initial: dict[Var, Atom], xs: dict[Var, Atom], count: int, size: int
-) -> list[Any]:
-    block, build = Graph(loop.body.like), Builder(loop.outer, loop.eqn)
-    consts, carries, slices = (
-        {
-            x: block.new_input(with_leading_axes(aval(x), axes) if axes else x.aval, Fact())
-            for x in own
-        }
-        for own, axes in [(loop.consts, ()), (initial, ()), (xs, (size,))]
+def _in_blocks(loop: Loop, operands: Sequence[Atom], starts: Atom, size: int) -> list[Any]:
+    """Each block reads and writes its steps in place: XLA would copy an array that is reshaped.
+
+    `operands` are the carries, then the arrays for the stored outputs.
+    """
+    block = Graph(loop.body.like)
+    inside, count = Builder(block, loop.eqn), len(loop.carries)
+    outside = loop.consts | loop.xs
+    given = {x: block.new_input(aval(atom), Fact()) for x, atom in outside.items()}
+    carried = [block.new_input(aval(x), Fact()) for x in (*loop.initial, *operands[count:])]
+    start = block.new_input(with_leading_axes(aval(starts), (), dropped=1), Fact())
+    consts, initial = {x: given[x] for x in loop.consts}, dict(zip(loop.initial, carried))
+    xs = {x: splice(inside, _read, given[x], start, size=size)[0] for x in loop.xs}
+    made = add_scan(block, loop.eqn, loop.body, consts, initial, xs, length=size)
+    ys = (splice(inside, _write, *pair, start)[0] for pair in zip(carried[count:], made[count:]))
+    block.set_outputs([*made[:count], *ys])
+    inputs = {given[x]: atom for x, atom in outside.items()}, dict(zip(carried, operands))
+    return list(
+        add_scan(loop.outer, loop.eqn, block, *inputs, {start: starts}, length=shape(starts)[0])
     )
-    block.set_outputs(add_scan(block, loop.eqn, loop.body, consts, carries, slices, length=size))
-    results = add_scan(
-        loop.outer,
-        loop.eqn,
-        block,
-        {consts[x]: atom for x, atom in loop.consts.items()},
-        {carries[x]: atom for x, atom in initial.items()},
-        {slices[x]: build.reshape(atom, (count, size, *shape(x))) for x, atom in xs.items()},
-        length=count,
+
+
+def _buffer(build: Builder, like: Var) -> Atom:
+    (zeros,) = splice(build, _zeros, like=aval(like))
+    manual = aval(like).manual_axis_type
+    return build.graph.add(made_to_vary(build.like, zeros, manual))[0] if manual.varying else zeros
+
+
+def _zeros(*, like: Any) -> jax.Array:
+    return lax.full(
+        like.shape, 0, like.dtype, sharding=like.sharding if any(like.sharding.spec) else None
     )
-    ys = (build.reshape(y, (count * size, *shape(y)[2:])) for y in results[len(initial) :])
-    return [*results[: len(initial)], *ys]
+
+
+def _starts(*, first: int, count: int, size: int) -> jax.Array:
+    return lax.add(lax.mul(lax.iota(np.int32, count), np.int32(size)), np.int32(first))
+
+
+def _read(x: jax.Array, start: jax.Array, *, size: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
+
+
+def _write(whole: jax.Array, part: jax.Array, start: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(whole, part, start, 0, allow_negative_indices=False)
