@@ -72,6 +72,15 @@ def race_table(results: Results) -> str:
     return caption(results) + by_workload(results, columns)
 
 
+def packed_table(results: Results) -> str:
+    def ratio(row: Row) -> str:
+        return "=" if row["packed"]["as_written"] else f"{row['packed']['speedup']:.2f}"
+
+    columns: Columns = {"prepack": ratio}
+    columns["planning and first call, s"] = lambda row: f"{row['packed']['compile_s']:.1f}"
+    return caption(results) + by_workload(results, columns)
+
+
 def bounds_table(results: Results) -> str:
     def shares(row: Row) -> str:
         return ", ".join(f"`{name}` {share:.0%}" for name, share in row["shares"].items())
@@ -119,7 +128,7 @@ def chart(results: Results) -> None:
     figure.savefig(DOCS / "speedups.png", dpi=110)
 
 
-TABLES = {"means": means_table, "race": race_table}
+TABLES = {"means": means_table, "race": race_table, "packed": packed_table}
 TABLES |= {"bounds": bounds_table, "launches": launches_table}
 
 

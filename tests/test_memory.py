@@ -109,3 +109,16 @@ def test_large_outer_products_keep_the_form_that_xla_fuses():
     fused = jaxfuse.combine_parallel(program.run)
     assert any(group.merged for group in jaxfuse.explain(fused, program.inputs).groups)
     assert temp_bytes(fused, program.inputs) <= 1.25 * temp_bytes(program.run, program.inputs)
+
+
+def test_a_bfloat16_decoder_widens_neither_its_layers_nor_its_tied_head():
+    def fn(x, weights, table):
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return x[:, -1] @ table.T
+
+    x, w, table = (
+        jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(1, 1, 1024), (1024, 1024), (2**13, 1024)]
+    )
+    args = x, [w] * 12, table
+    assert temp_bytes(jaxfuse.combine_parallel(fn), *args) < temp_bytes(fn, *args) / 4

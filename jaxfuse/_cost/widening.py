@@ -44,7 +44,8 @@ def widened_weight(graph: Graph, op: Contraction) -> Weight | None:
     if aval(value).dtype.itemsize >= 4 or not isinstance(value, Var):
         return None
     rows = math.prod(other.sizes(other.free))
-    is_fused = rows == 1 and own.storage_order[-1] == "summed" and elements >= FUSED_ELEMENTS
+    is_turned = own.storage_order[-1] == "summed" or graph.producer(own.value, "transpose")
+    is_fused = rows == 1 and is_turned and elements >= FUSED_ELEMENTS
     if is_fused or _has_kernel(op, has_one_row=rows == 1):
         return None
     users = (user for user in graph.users.get(value, ()) if user)
@@ -57,7 +58,8 @@ def _has_kernel(op: Contraction, has_one_row: bool) -> bool:
         return False
     has_wide_result = aval(op.result).dtype == jnp.float32
     if has_one_row:
-        return has_wide_result and compat.VERSION >= (0, 12)
+        are_matrices = all(len(shape(x)) == 2 for x in op.eqn.invars)
+        return has_wide_result and are_matrices and compat.VERSION >= (0, 12)
     return has_wide_result or compat.VERSION >= (0, 11)
 
 

@@ -188,7 +188,7 @@ def fold_transposes(graph: Graph) -> None:
     for eqn in graph.of_kind(["dot_general"]) if graph.of_kind(["transpose"]) else ():
         graph.refresh(eqn)
         dot = Contraction.of(eqn)
-        if not dot.mergeable or _is_large_outer_product(dot):
+        if not dot.mergeable or _is_large_outer_product(dot) or _is_large_narrow_head(dot):
             continue
         lhs, rhs = (_before_transpose(Builder(graph, eqn), operand) for operand in dot.operands)
         result, user = dot.result, graph.sole_user(dot.result)
@@ -209,6 +209,14 @@ def _is_large_outer_product(dot: Contraction) -> bool:
     """Without its transpose, XLA:CPU may store both factors, each broadcast to the whole size."""
     lhs, sizes = dot.operands[0], (dim if isinstance(dim, int) else 1 for dim in shape(dot.result))
     return all(size == 1 for size in lhs.sizes(lhs.summed)) and math.prod(sizes) >= LARGE_PRODUCT
+
+
+def _is_large_narrow_head(dot: Contraction) -> bool:
+    """With its transpose, XLA:CPU reads such a weight in a fused loop. Without, it may widen it."""
+    rows, weight = dot.operands
+    entries = math.prod(dim if isinstance(dim, int) else 1 for dim in shape(weight.value))
+    is_vector = all(size == 1 for size in rows.sizes(rows.free))
+    return is_vector and entries >= LARGE_PRODUCT and compat.aval(weight.value).dtype.itemsize < 4
 
 
 def _before_transpose(build: Builder, operand: Operand) -> Operand:
