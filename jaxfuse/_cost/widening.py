@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, aval, name_of
-from jaxfuse._graph.builder import shape
+from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.load import FUSED_ENTRIES
 from jaxfuse._graph.primitives import CUTS, JOINS, VIEWS
 
 # What may lie between a stored weight and its dot: casts, scales, zero points and views.
@@ -17,8 +18,6 @@ _STEPS = ("convert_element_type", "mul", "div", "sub", "add", *VIEWS, *JOINS)
 _MOST_STEPS = 8
 # A smaller weight is widened in the nearest caches.
 LEAST_ELEMENTS = 2**14
-# For one row, XLA reads a weight this large in a fused loop, if it is stored output first.
-FUSED_ELEMENTS = 2**22
 
 
 class Weight(NamedTuple):
@@ -34,18 +33,18 @@ def widened_weight(graph: Graph, op: Contraction) -> Weight | None:
     """The larger operand of a dot, if that is stored in a narrow type and gets widened."""
     if not op.is_dot or not jnp.issubdtype(aval(op.result).dtype, jnp.floating):
         return None
-    other, own = sorted(op.operands, key=lambda operand: _elements(operand.value))
-    elements, value, steps = _elements(own.value), own.value, []
+    other, own = sorted(op.operands, key=lambda operand: entries(operand.value))
+    elements, value, steps = entries(own.value), own.value, []
     if elements < LEAST_ELEMENTS or hasattr(op.eqn.params["precision"], "accumulation_type"):
         return None
     while len(steps) < _MOST_STEPS and (step := graph.producer(value, *_STEPS)):
         steps.insert(0, step)
-        value = max(step.invars, key=lambda x: _elements(graph.viewed(x)))
+        value = max(step.invars, key=lambda x: entries(graph.viewed(x)))
     if aval(value).dtype.itemsize >= 4 or not isinstance(value, Var):
         return None
     rows = math.prod(other.sizes(other.free))
     is_turned = own.storage_order[-1] == "summed" or graph.producer(own.value, "transpose")
-    is_fused = rows == 1 and is_turned and elements >= FUSED_ELEMENTS
+    is_fused = rows == 1 and is_turned and elements >= FUSED_ENTRIES
     if is_fused or _has_kernel(op, has_one_row=rows == 1):
         return None
     users = (user for user in graph.users.get(value, ()) if user)
@@ -61,8 +60,3 @@ def _has_kernel(op: Contraction, has_one_row: bool) -> bool:
         are_matrices = all(len(shape(x)) == 2 for x in op.eqn.invars)
         return has_wide_result and are_matrices and compat.VERSION >= (0, 12)
     return has_wide_result or compat.VERSION >= (0, 11)
-
-
-def _elements(value: Atom) -> int:
-    """Nothing, where a size is symbolic."""
-    return math.prod(dim if isinstance(dim, int) else 0 for dim in shape(value))

@@ -1,5 +1,6 @@
 """Array operations that add equations to a graph, and cancel those that undo each other."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,11 @@ from jaxfuse._graph.graph import Graph, Refusal, explicit_spec, identity, new_eq
 
 def shape(atom: Atom) -> Shape:
     return getattr(atom.aval, "shape", ())
+
+
+def entries(atom: Atom, symbolic: int = 0) -> int:
+    """With each symbolic size taken for `symbolic`."""
+    return math.prod(dim if isinstance(dim, int) else symbolic for dim in shape(atom))
 
 
 def named_sharding(like: Atom, spec: Spec) -> Any:

@@ -13,7 +13,7 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._base.scopes import UNPACKING_SCOPE
-from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.builder import Builder, entries
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
 from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.primitives import CONTRACTIONS, IDENTITIES, VIEWS
@@ -21,7 +21,8 @@ from jaxfuse._graph.primitives import CONTRACTIONS, IDENTITIES, VIEWS
 OUR_CALL, DERIVED_CALL = "combine_parallel", "combine_parallel_derived"
 # JAX lowers a function once however often it is called. Inlining a large one gives that up.
 SMALL_BODY = 24
-LARGE_PRODUCT = 2**22
+# From this size, XLA:CPU does some products in a fused loop, if they stand as they are written.
+FUSED_ENTRIES = 2**22
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,7 @@ def fold_transposes(graph: Graph) -> None:
     for eqn in graph.of_kind(["dot_general"]) if graph.of_kind(["transpose"]) else ():
         graph.refresh(eqn)
         dot = Contraction.of(eqn)
-        if not dot.mergeable or _is_large_outer_product(dot) or _is_large_narrow_head(dot):
+        if not dot.mergeable or _is_large_outer_product(dot) or _is_large_narrow_head(graph, dot):
             continue
         lhs, rhs = (_before_transpose(Builder(graph, eqn), operand) for operand in dot.operands)
         result, user = dot.result, graph.sole_user(dot.result)
@@ -207,16 +208,22 @@ def fold_transposes(graph: Graph) -> None:
 
 def _is_large_outer_product(dot: Contraction) -> bool:
     """Without its transpose, XLA:CPU may store both factors, each broadcast to the whole size."""
-    lhs, sizes = dot.operands[0], (dim if isinstance(dim, int) else 1 for dim in shape(dot.result))
-    return all(size == 1 for size in lhs.sizes(lhs.summed)) and math.prod(sizes) >= LARGE_PRODUCT
+    lhs, is_large = dot.operands[0], entries(dot.result, symbolic=1) >= FUSED_ENTRIES
+    return is_large and all(size == 1 for size in lhs.sizes(lhs.summed))
 
 
-def _is_large_narrow_head(dot: Contraction) -> bool:
-    """With its transpose, XLA:CPU reads such a weight in a fused loop. Without, it may widen it."""
+def _is_large_narrow_head(graph: Graph, dot: Contraction) -> bool:
+    """With its transpose, XLA:CPU reads such a weight in a fused loop. Without, it may widen it.
+
+    A loop's constant is widened before the loop either way, and its transpose would be a copy more.
+    """
     rows, weight = dot.operands
-    entries = math.prod(dim if isinstance(dim, int) else 1 for dim in shape(weight.value))
+    is_large = entries(weight.value, symbolic=1) >= FUSED_ENTRIES
     is_vector = all(size == 1 for size in rows.sizes(rows.free))
-    return is_vector and entries >= LARGE_PRODUCT and compat.aval(weight.value).dtype.itemsize < 4
+    is_narrow = compat.aval(weight.value).dtype.itemsize < 4
+    return (
+        is_large and is_vector and is_narrow and not 1 < graph.reuse_of([weight.value]) < math.inf
+    )
 
 
 def _before_transpose(build: Builder, operand: Operand) -> Operand:

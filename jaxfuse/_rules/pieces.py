@@ -4,7 +4,6 @@ Attention's scores are such a value. Whole, they need memory that the system map
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
 from jaxfuse._base.sequences import with_item
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
-from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
@@ -52,9 +51,7 @@ def apply(graph: Graph, planner: Planner) -> None:
 
 
 def _bytes(value: Atom) -> int:
-    """Nothing, where a size is symbolic."""
-    entries = math.prod(dim if isinstance(dim, int) else 0 for dim in shape(value))
-    return entries * max(4, aval(value).dtype.itemsize)
+    return entries(value) * max(4, aval(value).dtype.itemsize)
 
 
 def _chain(graph: Graph, last: JaxprEqn, huge: Atom, axis: int) -> Chain | None:
