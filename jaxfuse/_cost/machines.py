@@ -55,6 +55,8 @@ CPU = Machine(
         # Each entry of a narrow weight that is widened; more, if all of those leave the cache.
         "widen": 1e-10,
         "uncached_widen": 2e-10,
+        # Each entry of a layer's weight that a loop has cut out too early to stay in the cache.
+        "uncached_slice": 3e-10,
         # Each byte of temporary memory, once there is too much for the allocator to keep.
         "mapped_byte": 5e-10,
         # Each entry of any other result.

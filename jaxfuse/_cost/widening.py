@@ -34,12 +34,10 @@ def widened_weight(graph: Graph, op: Contraction) -> Weight | None:
     if not op.is_dot or not jnp.issubdtype(aval(op.result).dtype, jnp.floating):
         return None
     other, own = sorted(op.operands, key=lambda operand: entries(operand.value))
-    elements, value, steps = entries(own.value), own.value, []
+    elements = entries(own.value)
     if elements < LEAST_ELEMENTS or hasattr(op.eqn.params["precision"], "accumulation_type"):
         return None
-    while len(steps) < _MOST_STEPS and (step := graph.producer(value, *_STEPS)):
-        steps.insert(0, step)
-        value = max(step.invars, key=lambda x: entries(graph.viewed(x)))
+    value, steps = way_back(graph, own.value)
     if aval(value).dtype.itemsize >= 4 or not isinstance(value, Var):
         return None
     rows = math.prod(other.sizes(other.free))
@@ -50,6 +48,15 @@ def widened_weight(graph: Graph, op: Contraction) -> Weight | None:
     users = (user for user in graph.users.get(value, ()) if user)
     readers = sum(name_of(user) not in ("gather", *CUTS) for user in users)
     return Weight(value, steps, elements, max(1, readers))
+
+
+def way_back(graph: Graph, value: Atom) -> tuple[Atom, list[JaxprEqn]]:
+    """The weight behind a dot's operand as it is stored, and the steps from there."""
+    steps = []
+    while len(steps) < _MOST_STEPS and (step := graph.producer(value, *_STEPS)):
+        steps.insert(0, step)
+        value = max(step.invars, key=lambda x: entries(graph.viewed(x)))
+    return value, steps
 
 
 def _has_kernel(op: Contraction, has_one_row: bool) -> bool:

@@ -7,21 +7,19 @@ so any other weight is widened inside a branch that is always taken.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base import compat
-from jaxfuse._base.compat import Jaxpr, aval
+from jax.extend.core import JaxprEqn
+from jaxfuse._base.compat import Atom, aval
 from jaxfuse._cost import widening
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
-from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
-from jaxfuse._graph.graph import Graph, Refusal
-from jaxfuse._graph.splice import can_splice, splice
-from jaxfuse._rules import joining
+from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.splice import can_splice
+from jaxfuse._rules import confining, joining
 
 
 def apply(graph: Graph, planner: Planner) -> None:
@@ -42,28 +40,19 @@ def _propose(graph: Graph, steps: Sequence[JaxprEqn], members: Sequence[JaxprEqn
     dtype = aval(op.result).dtype
     wide = jnp.dtype(jnp.float32) if dtype.itemsize < 4 else None
     product = op.emit(build, *op.operands, dtype=wide)
-    if widening.widened_weight(graph, Contraction.of(graph.source(product))) is None:
-        return Proposal({op.result: build.cast(product, dtype)})
-    if not can_splice(graph, [*op.eqn.invars, op.result]):
-        raise Refusal("Widening it in a branch would make devices wait for each other.")
-    eqns = [*steps, graph.source(product)]
-    made = {eqn.outvars[0] for eqn in eqns}
-    used = (x for eqn in eqns for x in eqn.invars if isinstance(x, Var) and x not in made)
-    inputs = list(dict.fromkeys(used))
+    for form in product, *_on_matrices(build, op, wide):
+        if widening.widened_weight(graph, Contraction.of(graph.source(form))) is None:
+            return Proposal({op.result: build.reshape(build.cast(form, dtype), shape(op.result))})
+    made = {step.outvars[0] for step in steps}
     other = next((x for x in op.eqn.invars if x not in made), op.eqn.invars[0])
-    body = compat.rebuilt(compat.opened(graph.like), inputs, [product], eqns, frozenset())
-    (result,) = splice(build, _confined, other, *inputs, body=body)
+    result = confining.in_a_branch(graph, [*steps, graph.source(product)], other)
     return Proposal({op.result: build.cast(result, dtype)}, steps)
 
 
-def _confined(witness: jax.Array, *operands: jax.Array, body: Jaxpr) -> jax.Array:
-    entry = lax.reshape(lax.slice(witness, [0] * witness.ndim, [1] * witness.ndim), ())
-    # True for any value, which XLA does not work out.
-    always = lax.bitwise_or(lax.eq(entry, entry), lax.ne(entry, entry))
-    (result,) = (var.aval for var in body.outvars)
-    return lax.cond(
-        always,
-        lambda *operands: compat.evaluate(body, *operands)[0],
-        lambda *_: lax.full(result.shape, 0, result.dtype),
-        *operands,
-    )
+def _on_matrices(build: Builder, op: Contraction, dtype: Any) -> list[Atom]:
+    """The same dot with one axis for each role, if that takes no transpose of the weight."""
+    if not op.is_symmetric or op.operands[0].batch or not can_splice(build.graph, op.eqn.invars):
+        return []
+    roles = ("free", "summed")
+    sides = (x.arranged(build, x.storage_order, roles) for x in op.operands)
+    return [op.emit(build, *sides, dtype=dtype)]

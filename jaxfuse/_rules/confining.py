@@ -1,0 +1,37 @@
+"""Keep work beside its dot. XLA starts all work early, but moves none out of a branch."""
+
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, Jaxpr
+from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.splice import can_splice, splice
+
+
+def in_a_branch(graph: Graph, eqns: Sequence[JaxprEqn], witness: Atom) -> Atom:
+    """The last result of `eqns`, from a branch that waits for `witness` and is always taken."""
+    made, result = {eqn.outvars[0] for eqn in eqns}, eqns[-1].outvars[0]
+    used = (x for eqn in eqns for x in eqn.invars if isinstance(x, Var) and x not in made)
+    inputs = list(dict.fromkeys(used))
+    if not can_splice(graph, [witness, *inputs, result]):
+        raise Refusal("Doing it in a branch would make devices wait for each other.")
+    body = compat.rebuilt(compat.opened(graph.like), inputs, [result], eqns, frozenset())
+    operands = map(graph.current, (witness, *inputs))
+    return splice(Builder(graph, eqns[-1]), _confined, *operands, body=body)[0]
+
+
+def _confined(witness: jax.Array, *operands: jax.Array, body: Jaxpr) -> jax.Array:
+    entry = lax.reshape(lax.slice(witness, [0] * witness.ndim, [1] * witness.ndim), ())
+    # True for any value, which XLA does not work out.
+    always = lax.bitwise_or(lax.eq(entry, entry), lax.ne(entry, entry))
+    (result,) = (var.aval for var in body.outvars)
+    return lax.cond(
+        always,
+        lambda *operands: compat.evaluate(body, *operands)[0],
+        lambda *_: lax.full(result.shape, 0, result.dtype),
+        *operands,
+    )

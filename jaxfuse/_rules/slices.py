@@ -1,0 +1,119 @@
+"""The "slices" rule: a loop over layers cuts out each weight only when its dot needs it.
+
+XLA:CPU copies all of a layer's weights at the start of a step, so they have left the cache again
+before they are read. For some narrow types it also widens every layer's, before the loop.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, aval
+from jaxfuse._cost import widening
+from jaxfuse._cost.planner import Planner
+from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.builder import Builder, entries
+from jaxfuse._graph.graph import Fact
+from jaxfuse._graph.loop import Loop
+from jaxfuse._graph.primitives import is_contraction
+from jaxfuse._graph.splice import can_splice, splice
+from jaxfuse._rules import confining
+
+# A smaller layer stays in the cache, and threads copy its weights side by side.
+LEAST_LAYER_ENTRIES = 2**21
+
+
+class Reading(NamedTuple):
+    # A slice that the loop hands its body, or a constant that the body cuts.
+    stored: Var
+    # From there to the dot, or to the branch that "narrow" has put the dot in.
+    eqns: list[JaxprEqn]
+    witness: Atom
+    entries: int
+
+
+def apply(loop: Loop, planner: Planner) -> None:
+    body = loop.body
+    if not planner.machine.is_cpu or body.mesh is not None:
+        return
+    found = (_reading(loop, eqn) for eqn in body.of_kind(["dot_general", "cond"]))
+    readings = list(filter(None, found))
+    is_large = len(readings) > 1 and sum(each.entries for each in readings) >= LEAST_LAYER_ENTRIES
+    index = functools.cache(functools.partial(_index, loop))
+    for reading in readings:
+        if is_large or _is_widened_whole(reading.stored):
+            propose = functools.partial(_propose, loop, planner, reading, index)
+            planner.rewrite(body, "slices", reading.eqns[-1:], propose)
+
+
+def _is_widened_whole(stored: Var) -> bool:
+    return aval(stored).dtype == jnp.bfloat16 and compat.VERSION < (0, 11)
+
+
+def _reading(loop: Loop, reader: JaxprEqn) -> Reading | None:
+    body = loop.body
+    branches = reader.params.get("branches", ())
+    has_dot = not branches or compat.contains(branches[-1], is_contraction)
+    if not has_dot or reader.effects or len(reader.outvars) != 1:
+        return None
+    weight = max(reader.invars, key=entries)
+    stored, steps = widening.way_back(body, weight)
+    if cut := body.producer(stored, "dynamic_slice"):
+        stored, steps = cut.invars[0], [cut, *steps]
+    if not isinstance(stored, Var) or stored not in (loop.consts if cut else loop.xs):
+        return None
+    values = [*([] if cut else [stored]), *(step.outvars[0] for step in steps)]
+    is_alone = all(map(body.sole_user, values)) and entries(weight) >= widening.LEAST_ELEMENTS
+    is_static = can_splice(loop.outer, [loop.outer.current((loop.consts | loop.xs)[stored])])
+    witness = next((x for x in reader.invars if x is not weight), weight)
+    if is_alone and is_static and witness is not weight and can_splice(body, reader.outvars):
+        return Reading(stored, [*steps, reader], witness, entries(weight))
+    return None
+
+
+def _index(loop: Loop) -> Var:
+    """The number of the slice that a step reads. A loop drops an input that nothing uses."""
+    (numbers,) = splice(Builder(loop.outer, loop.eqn), _numbers, count=loop.steps)
+    inner = loop.body.new_input(compat.with_leading_axes(aval(numbers), (), dropped=1), Fact())
+    loop.xs[inner] = numbers
+    return inner
+
+
+def _propose(
+    loop: Loop,
+    planner: Planner,
+    reading: Reading,
+    index: Callable[[], Var],
+    members: Sequence[JaxprEqn],
+) -> Proposal:
+    body, (stored, eqns, witness, count) = loop.body, reading
+    for eqn in eqns:
+        body.refresh(eqn)
+    removed, chain = eqns[:-1], eqns
+    if stored in loop.xs:
+        whole = body.new_input(aval(loop.xs[stored]), Fact())
+        loop.consts[whole] = loop.xs[stored]
+        (own,) = splice(Builder(body, eqns[0]), _layer, whole, index())
+        values: dict[Var, Atom] = {x: x for eqn in eqns for x in eqn.invars if isinstance(x, Var)}
+        values[stored] = own
+        body.replay(eqns, values)
+        chain = [*body.added_for([own]), *(body.source(values[eqn.outvars[0]]) for eqn in eqns)]
+    saved = {"copy": count * (stored in loop.xs), "uncached_slice": count}
+    saved["mapped_byte"] = 4 * count * _is_widened_whole(stored)
+    result = confining.in_a_branch(body, chain, witness)
+    return Proposal({members[0].outvars[0]: result}, removed, credit=planner.machine.time(saved))
+
+
+def _numbers(*, count: int) -> jax.Array:
+    return lax.iota(np.int32, count)
+
+
+def _layer(stack: jax.Array, index: jax.Array) -> jax.Array:
+    part = lax.dynamic_slice_in_dim(stack, index, 1, allow_negative_indices=False)
+    return lax.squeeze(part, [0])
