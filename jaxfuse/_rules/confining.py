@@ -24,13 +24,16 @@ def in_a_branch(graph: Graph, eqns: Sequence[JaxprEqn], witness: Atom) -> Atom:
     return splice(Builder(graph, eqns[-1]), _confined, *operands, body=body)[0]
 
 
-def _confined(witness: jax.Array, *operands: jax.Array, body: Jaxpr) -> jax.Array:
+def always(witness: jax.Array) -> jax.Array:
+    """True for any value, which XLA does not work out."""
     entry = lax.reshape(lax.slice(witness, [0] * witness.ndim, [1] * witness.ndim), ())
-    # True for any value, which XLA does not work out.
-    always = lax.bitwise_or(lax.eq(entry, entry), lax.ne(entry, entry))
+    return lax.bitwise_or(lax.eq(entry, entry), lax.ne(entry, entry))
+
+
+def _confined(witness: jax.Array, *operands: jax.Array, body: Jaxpr) -> jax.Array:
     (result,) = (var.aval for var in body.outvars)
     return lax.cond(
-        always,
+        always(witness),
         lambda *operands: compat.evaluate(body, *operands)[0],
         lambda *_: lax.full(result.shape, 0, result.dtype),
         *operands,

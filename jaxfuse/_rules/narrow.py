@@ -9,16 +9,18 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost import widening
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
-from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
-from jaxfuse._graph.splice import can_splice
+from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import confining, joining
 
 
@@ -43,10 +45,32 @@ def _propose(graph: Graph, steps: Sequence[JaxprEqn], members: Sequence[JaxprEqn
     for form in product, *_on_matrices(build, op, wide):
         if widening.widened_weight(graph, Contraction.of(graph.source(form))) is None:
             return Proposal({op.result: build.reshape(build.cast(form, dtype), shape(op.result))})
-    made = {step.outvars[0] for step in steps}
-    other = next((x for x in op.eqn.invars if x not in made), op.eqn.invars[0])
-    result = confining.in_a_branch(graph, [*steps, graph.source(product)], other)
+    rows, weight = sorted(op.operands, key=lambda operand: entries(operand.value))
+    eqns = [*steps, graph.source(product)]
+    is_scaled = any(name_of(step) in ("mul", "div") for step in steps)
+    if not is_scaled and dtype.itemsize <= 4 and can_splice(graph, op.eqn.invars):
+        eqns[-1:] = _widened_by_all_threads(build, op, rows.value, weight.value)
+    result = confining.in_a_branch(graph, eqns, rows.value)
     return Proposal({op.result: build.cast(result, dtype)}, steps)
+
+
+def _widened_by_all_threads(
+    build: Builder, op: Contraction, rows: Atom, weight: Atom
+) -> list[JaxprEqn]:
+    """XLA shares a product with 1 between its threads, where it leaves a bare cast to one."""
+    graph, wide = build.graph, jnp.dtype(jnp.float32)
+    (one,) = splice(build, _one, rows)
+    cast = build.cast(weight, wide)
+    scaled = build.apply(lax.mul, cast, one)
+    sides = (
+        x.holding(scaled if x.value is weight else build.cast(rows, wide)) for x in op.operands
+    )
+    made = [*([] if cast is weight else [cast]), scaled, op.emit(build, *sides, dtype=wide)]
+    return list(map(graph.source, made))
+
+
+def _one(witness: jax.Array) -> jax.Array:
+    return lax.convert_element_type(confining.always(witness), jnp.float32)
 
 
 def _on_matrices(build: Builder, op: Contraction, dtype: Any) -> list[Atom]:
