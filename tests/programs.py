@@ -50,6 +50,7 @@ LEAVES = [
     "narrow",
     "batched",
     *("selected", "chain", "lookup", "depthwise", "stored", "attention", "decoder", "twins"),
+    *("layers", "rollout"),
 ]
 BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad"]
 
@@ -295,6 +296,28 @@ class _Step:
 
         last, ys = lax.scan(step, x, xs, reverse=self.pick([False, True]))
         return [last, ys[0] - ys[3] + ys.mean(0)]
+
+    def layers(self, x):
+        """Weights that are stacked for a scan, or indexed in a loop."""
+        rows, n = self.matrix(1, x.shape[1]), x.shape[1]
+        ups, downs = (jnp.stack([self.matrix(*s) for _ in range(3)]) for s in ((n, 4), (4, n)))
+
+        def layer(h, up, down):
+            return h + self.product(jnp.tanh(self.product(h, up)), down)
+
+        if self.pick([True, False]):
+            return [lax.fori_loop(0, 3, lambda i, h: layer(h, ups[i], downs[i]), rows)]
+        options = self.loop_options()
+        return [lax.scan(lambda h, p: (layer(h, *p), None), rows, (ups, downs), **options)[0]]
+
+    def rollout(self, x):
+        kernel = jnp.stack([self.matrix(*x.shape[1:] * 2) for _ in range(2)], 2)
+
+        def step(h, _):
+            return (jnp.tanh(lax.conv(h, kernel, (1,), "SAME")),) * 2
+
+        ys = lax.scan(step, x.T[None], length=self.pick([2, 3]), **self.loop_options())[1]
+        return [jnp.cumsum(ys, 0).sum((0, 1))]
 
     def twins(self, x):
         xs = jnp.stack([self.matrix(*x.shape) for _ in range(3)])

@@ -1,5 +1,7 @@
 """The bound on temporary memory holds under "measure", and at every size of an export."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import jaxfuse
@@ -101,6 +103,19 @@ def test_narrow_weights_are_not_all_widened_at_once():
 
     x, w = (jax.ShapeDtypeStruct((rows, 1024), jnp.float16) for rows in (4, 1024))
     assert temp_bytes(jaxfuse.combine_parallel(fn), x, [w] * 12) < temp_bytes(fn, x, [w] * 12) / 4
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_a_scan_over_layers_holds_one_weight_at_a_time(dtype):
+    def layer(x, weights):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x), None
+
+    def fn(x, stacks):
+        return lax.scan(layer, x, stacks)[0]
+
+    x, stack = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((4, 1024), (6, 1024, 1024)))
+    ours, plain = (temp_bytes(f, x, [stack] * 6) for f in (jaxfuse.combine_parallel(fn), fn))
+    assert ours < plain / 3
 
 
 def test_large_outer_products_keep_the_form_that_xla_fuses():

@@ -70,6 +70,14 @@ def channels_first(x, kernel):
     return scanned(lambda x, _: (jnp.tanh(lax.conv(x, kernel, (1,), "SAME")),) * 2, x, length=3)
 
 
+def layers(x, up, down):
+    return lax.scan(lambda x, p: (jnp.tanh(x @ p[0]) @ p[1], None), x, (up, down), reverse=True)[0]
+
+
+def indexed_layers(x, up, down):
+    return lax.fori_loop(1, 3, lambda i, x: jnp.tanh(x @ up[i]) @ down[i], x)
+
+
 def both_ways(xs, a, b):
     return joined_input(xs, a) * joined_input(xs, b, reverse=True)
 
@@ -95,6 +103,9 @@ CASES = {
     ),
     "turn": ("turn", fixed_keys, [(4, 2, 3), (3, 2, 3)]),
     "convolution": ("convolution", channels_first, [(4, 3, 6), (3, 3, 2)]),
+    "unroll": ("unroll", channels_first, [(4, 3, 6), (3, 3, 2)]),
+    "slices": ("slices", layers, [(4, 9), (3, 9, 20), (3, 20, 9)]),
+    "indexed slices": ("slices", indexed_layers, [(4, 9), (3, 9, 20), (3, 20, 9)]),
     "loops": ("loops", both_ways, [(4, 5, 3), (6, 3), (6, 3)]),
 }
 every_case = pytest.mark.parametrize("name", CASES)
@@ -137,7 +148,7 @@ def case(name):
 
 def rewritten(rule, fn, **options):
     """The rules for loops work through "hoist"."""
-    rules = [rule, *["hoist"] * (rule in ("blocks", "turn", "recompute"))]
+    rules = [rule, *["hoist"] * (rule in ("blocks", "turn", "recompute", "slices", "unroll"))]
     return jaxfuse.combine_parallel(fn, rules=rules, **options)
 
 
@@ -153,6 +164,8 @@ def check(rule, fn, *args):
 
 # A backward pass needs the whole of the huge value, and the widened weight, a second time.
 NOT_PROVOKED = {("pieces", "grad"), ("narrow", "grad")}
+# Inside another loop, the convolutions would be as slow unrolled.
+NOT_PROVOKED |= {("unroll", "loop")}
 
 
 @every_case
@@ -175,7 +188,7 @@ def test_gradients_of_the_weights(name):
 
 
 # Their forms have a branch or a loop of their own, in which devices would wait for each other.
-UNSHARDED_ONLY = ("chain", "low rank", "narrow", "pieces")
+UNSHARDED_ONLY = ("chain", "low rank", "narrow", "pieces", "slices", "indexed slices")
 
 
 @every_case
@@ -254,6 +267,17 @@ def test_a_lookup_out_of_range_behaves_as_before(mode):
 @pytest.mark.parametrize("spec", ["mk,kn->mn", "mk,nk->mn"])
 def test_narrow_weights_either_way_round(dtype, spec):
     check("narrow", functools.partial(jnp.einsum, spec), *random((1, 9), (9, 9), dtype=dtype))
+
+
+def test_a_narrow_weight_under_rows_of_several_axes():
+    check("narrow", jnp.matmul, *random((1, 1, 9), (9, 20), dtype=jnp.bfloat16))
+
+
+def test_a_layer_is_cut_out_and_widened_beside_its_dot():
+    args = random((1, 9), (3, 9, 20), (3, 20, 9), dtype=jnp.float16)
+    fused = jaxfuse.combine_parallel(layers)
+    assert_same(fused(*args), jax.jit(layers)(*args))
+    assert {"narrow", "slices"} <= rules_used(fused, *args)
 
 
 def test_a_loop_that_both_reads_and_writes_stored_steps():

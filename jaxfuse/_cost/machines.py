@@ -17,6 +17,10 @@ class Machine:
     is_cpu: bool
     # Up to this size, XLA's DotMerger joins dots that share an operand.
     dot_merger_bytes: int = 0
+    # Short dots run side by side on several threads, and a merged one may not. So a rewrite of them
+    # must also halve their time or save this much; less, if its joins are prepaid.
+    slack: float = 0.0
+    prepaid_slack: float = 0.0
 
     def time(self, work: Mapping[str, float]) -> float:
         return sum(self.seconds.get(kind, 0) * amount for kind, amount in work.items())
@@ -70,6 +74,8 @@ CPU = Machine(
     prepaid_margin=1.03,
     block_bytes=4 * 2**20,
     is_cpu=True,
+    slack=8e-5,
+    prepaid_slack=1e-5,
 )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -209,8 +210,7 @@ class Planner:
     def expects_gain(self, offer: Offer) -> tuple[bool, str]:
         """The cost model's own answer."""
         expected, proposal = offer.estimate, offer.proposal
-        margin = self.machine.prepaid_margin if expected.is_prepaid else self.machine.margin
-        margin = 1.0 if proposal.riskless or expected.is_free else margin
+        margin = self._margin(offer)
         verdict = (
             f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         )
@@ -223,6 +223,15 @@ class Planner:
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."
         return True, f"{verdict}."
+
+    def _margin(self, offer: Offer) -> float:
+        expected, machine = offer.estimate, self.machine
+        if offer.proposal.riskless or expected.is_free:
+            return 1.0
+        margin = machine.prepaid_margin if expected.is_prepaid else machine.margin
+        slack = machine.prepaid_slack if expected.is_prepaid else machine.slack
+        doubt = slack * expected.contests / (expected.seconds_after or math.inf)
+        return max(margin, 1 + min(1, doubt))
 
     def _decide(self, graph: Graph, rule: str, offer: Offer) -> tuple[bool, str]:
         policy = self.options.policy

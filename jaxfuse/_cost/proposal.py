@@ -29,7 +29,7 @@ class Proposal:
     loop: Loop | None = None
     # Nothing but the same work, done fewer times: it needs no margin for error.
     riskless: bool = False
-    # Whether it needs the full margin even if it copies nothing, since it is no join.
+    # Whether it needs the full margin in any case, since it shares no operand between dots.
     is_doubtful: bool = False
     # Whether XLA fuses its light operations, so that they need no launch of their own.
     is_one_pass: bool = False
@@ -57,6 +57,8 @@ class Estimate:
     is_free: bool = False
     # Whether it is the same at every step of its loop.
     is_invariant: bool = False
+    # How often its members run, if threads might do them side by side with other work.
+    contests: int = 0
 
     @property
     def speedup(self) -> float:
@@ -106,6 +108,10 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         and name_of(members[0]) != "scan"
         and (is_free or (is_hoisted and results + meter.bytes(late) <= CACHE_BYTES))
     )
+    # One dot in a loop, or one that leaves it to share a weight, gains from the cache instead.
+    is_contested = proposal.is_doubtful if loop else len(members) > 1 or graph.runs == 1
+    # With a mesh, the other threads are busy with the other devices.
+    is_contested &= name_of(members[0]) in CONTRACTIONS and graph.mesh is None
     return Estimate(
         before,
         after,
@@ -114,6 +120,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         is_prepaid,
         is_prepaid and is_free,
         all(graph.reuse_of(eqn.invars) > 1 for eqn in members),
+        repeats * is_contested,
     )
 
 

@@ -40,7 +40,7 @@ def apply(loop: Loop, planner: Planner) -> None:
         )
         axis = 0 if role == "batch" else len(lhs.batch) + fixed[0] * len(lhs.free)
         result = build.move_axis(op.emit(build, lhs, rhs, new_axis=axis), axis, 0)
-        return Proposal({op.result: result}, loop=loop)
+        return Proposal({op.result: result}, loop=loop, is_doubtful=not any(fixed))
 
     def is_foreseeable(x: Atom) -> bool:
         return not isinstance(x, Var) or x in foreseeable or x in loop.xs

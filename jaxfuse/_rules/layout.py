@@ -43,7 +43,9 @@ def apply(graph: Graph, planner: Planner) -> None:
         # Without the barrier, XLA folds the transpose into the dot and swaps the operands back.
         result = build.transpose(build.emit(lax.optimization_barrier_p, product), (1, 0))
         result = build.reshape(_pad_rows(build, result, -extra), shape(op.result))
-        is_sure = isinstance(count, int) and count <= SURE_ROWS and _is_free_to_turn(graph, op)
+        is_few = isinstance(count, int) and count <= SURE_ROWS
+        is_packed = graph.reuse_of([op.operands[1].value]) == math.inf
+        is_sure = is_few and (is_packed or (not extra and _is_free_to_turn(graph, op)))
         return Proposal({op.result: result}, riskless=is_sure)
 
     for eqn in graph.of_kind(["dot_general"]):

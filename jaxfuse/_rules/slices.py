@@ -14,14 +14,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost import widening
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
-from jaxfuse._graph.builder import Builder, entries
+from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.loop import Loop
-from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import confining
 
@@ -58,13 +57,15 @@ def _is_widened_whole(stored: Var) -> bool:
 
 def _reading(loop: Loop, reader: JaxprEqn) -> Reading | None:
     body = loop.body
-    branches = reader.params.get("branches", ())
-    has_dot = not branches or compat.contains(branches[-1], is_contraction)
-    if not has_dot or reader.effects or len(reader.outvars) != 1:
+    if name_of(reader) == "cond" and not confining.is_confined(body, reader):
         return None
     weight = max(reader.invars, key=entries)
     stored, steps = widening.way_back(body, weight)
-    if cut := body.producer(stored, "dynamic_slice"):
+    # Under `vmap`, a slice at one index is a gather.
+    cut = body.producer(stored, "dynamic_slice", "gather")
+    if cut and len(shape(cut.invars[1])) > 1:
+        return None
+    if cut:
         stored, steps = cut.invars[0], [cut, *steps]
     if not isinstance(stored, Var) or stored not in (loop.consts if cut else loop.xs):
         return None
@@ -106,6 +107,7 @@ def _propose(
         chain = [*body.added_for([own]), *(body.source(values[eqn.outvars[0]]) for eqn in eqns)]
     saved = {"copy": count * (stored in loop.xs), "uncached_slice": count}
     saved["mapped_byte"] = 4 * count * _is_widened_whole(stored)
+    chain = [*chain[:-1], *confining.released(body, chain[-1])]
     result = confining.in_a_branch(body, chain, witness)
     return Proposal({members[0].outvars[0]: result}, removed, credit=planner.machine.time(saved))
 

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
-from jaxfuse._cost.work import is_out_of_order
+from jaxfuse._cost.work import is_out_of_order, is_pointwise
 from jaxfuse._graph.bodies import WITH_BODIES
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction
@@ -27,10 +27,15 @@ MOST_EQUATIONS = 64
 def apply(loop: Loop, planner: Planner) -> None:
     if not planner.machine.is_cpu or loop.outer.is_nested or not is_plain_scan(loop.eqn):
         return
+
+    def gains(op: Contraction) -> bool:
+        stores_residuals = bool(loop.carries and loop.ys)
+        return is_out_of_order(op) or (stores_residuals and not is_pointwise(op.eqn))
+
     convolutions = map(Contraction.of, loop.body.of_kind(["conv_general_dilated"]))
     is_short = isinstance(loop.steps, int) and loop.steps * len(loop.body.eqns) <= MOST_EQUATIONS
-    is_plain = can_splice(loop.outer, [*loop.xs.values(), *loop.ys], whole=(0,))
-    if is_short and is_plain and any(loop.ys or is_out_of_order(op) for op in convolutions):
+    is_plain = can_splice(loop.outer, list(loop.xs.values()), whole=(0,))
+    if is_short and is_plain and any(map(gains, convolutions)):
         offer_to_unroll(loop, planner, "unroll")
 
 
