@@ -14,8 +14,9 @@ from jaxfuse._graph.primitives import CONTRACTIONS, JOINS
 CACHE_BYTES = 2**20
 # A merge counts as hoisted if what it copies once is this many times what it copies at each step.
 HOISTED_SHARE = 8
-# XLA makes a dot of a narrow convolution of one point, and may give a joined one a slower kernel.
-POINTWISE_DOUBT = 1.7
+# A joined convolution may get a slower kernel than its parts: one of a single point, of which XLA
+# makes a dot if it is narrow, and a sum of kernel gradients.
+CONVOLUTION_DOUBT = 1.7
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,10 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     if proposal.is_one_pass:
         launches = sum(meter.work(eqn).get("kernel", 0) for eqn in added)
         after -= meter.machine.time({"kernel": launches - 1})
-    if meter.machine.is_cpu and len(members) > 1 and is_pointwise(members[0]):
-        after *= POINTWISE_DOUBT
+    is_sum = len(proposal.replacements) == 1
+    may_slow = is_pointwise(members[0]) or (is_sum and meter.is_kernel_gradient(members[0]))
+    if meter.machine.is_cpu and len(members) > 1 and may_slow:
+        after *= CONVOLUTION_DOUBT
     stored = _stored(added, proposal)
     after += meter.machine.time({"copy": sum(map(meter.elements, stored))})
 

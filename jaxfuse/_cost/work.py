@@ -115,6 +115,14 @@ class Meter:
         lhs = Contraction.of(dot).operands[0]
         return self._extent(lhs, lhs.free)
 
+    def is_kernel_gradient(self, eqn: JaxprEqn) -> bool:
+        """Whether it is a convolution with a whole image for a window."""
+        if name_of(eqn) != "conv_general_dilated":
+            return False
+        op = Contraction.of(eqn)
+        image, window = (math.prod(map(self.size, _spatial(op, side))) for side in (0, 1))
+        return window >= image
+
     def work(self, eqn: JaxprEqn) -> Work:
         name = name_of(eqn)
         if name in CONTRACTIONS:

@@ -35,6 +35,8 @@ class Chain(NamedTuple):
     second: Labels
     inner: Labels
     other: Labels
+    # Of `second . other`.
+    middle: Labels
     result: Labels
     precision: Any
 
@@ -116,8 +118,11 @@ def _forms(graph: Graph, product: Product, user: JaxprEqn) -> list[tuple[int, Ch
     sizes = {n: size for own, x in zip((a, b, other), operands) for n, size in zip(own, shape(x))}
     forms = []
     for first, second, order in (a, b, (0, 1, 2)), (b, a, (1, 0, 2)):
-        chain = Chain(first, second, inner, other, result, user.params["precision"])
-        dots = {*second, *other}, {*first, *_middle(chain)}
+        # The larger operand leads, so that a backward pass shares the forward pass's product.
+        pair = sorted((other, second), key=lambda own: -math.prod(sizes[n] for n in own))
+        middle = tuple(n for n in dict.fromkeys(sum(pair, ())) if n in {*first, *result})
+        chain = Chain(first, second, inner, other, middle, result, user.params["precision"])
+        dots = {*second, *other}, {*first, *middle}
         cost = sum(math.prod(sizes[n] for n in axes) for axes in dots)
         forms.append((cost, chain, [operands[index] for index in order]))
     return forms
@@ -137,11 +142,6 @@ def _propose(
     return Proposal(replacements, product.steps)
 
 
-def _middle(chain: Chain) -> Labels:
-    needed = {*chain.first, *chain.result}
-    return tuple(n for n in dict.fromkeys([*chain.other, *chain.second]) if n in needed)
-
-
 def _regrouped(*values: jax.Array, chain: Chain, names: Sequence[str]) -> jax.Array:
     first, second, other, *rest = values
     extras = dict(zip(names, rest))
@@ -155,8 +155,8 @@ def _regrouped(*values: jax.Array, chain: Chain, names: Sequence[str]) -> jax.Ar
         inner = lax.add(extras["base"], inner) if "base" in extras else inner
         return contract(other, chain.other, inner, chain.inner, chain.result)
 
-    middle = contract(other, chain.other, second, chain.second, _middle(chain))
-    result = scaled(contract(middle, _middle(chain), first, chain.first, chain.result))
+    middle = contract(other, chain.other, second, chain.second, chain.middle)
+    result = scaled(contract(middle, chain.middle, first, chain.first, chain.result))
     if "base" in extras:
         base = contract(other, chain.other, extras["base"], chain.inner, chain.result)
         result = lax.add(base, result)

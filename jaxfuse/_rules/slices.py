@@ -18,6 +18,7 @@ from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost import widening
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
+from jaxfuse._cost.work import LAST_CACHE_BYTES
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.loop import Loop
@@ -45,9 +46,14 @@ def apply(loop: Loop, planner: Planner) -> None:
     readings = list(filter(None, found))
     is_large = len(readings) > 1 and sum(each.entries for each in readings) >= LEAST_LAYER_ENTRIES
     index = functools.cache(functools.partial(_index, loop))
+    widened = {each.stored for each in readings if _is_widened_whole(each.stored)}
+    sources = loop.consts | loop.xs
+    if sum(4 * entries(sources[stored]) for stored in widened) <= LAST_CACHE_BYTES:
+        widened.clear()
     for reading in readings:
-        if is_large or _is_widened_whole(reading.stored):
-            propose = functools.partial(_propose, loop, planner, reading, index)
+        if is_large or reading.stored in widened:
+            is_mapped = reading.stored in widened
+            propose = functools.partial(_propose, loop, planner, reading, index, is_mapped)
             planner.rewrite(body, "slices", reading.eqns[-1:], propose)
 
 
@@ -91,6 +97,7 @@ def _propose(
     planner: Planner,
     reading: Reading,
     index: Callable[[], Var],
+    is_mapped: bool,
     members: Sequence[JaxprEqn],
 ) -> Proposal:
     body, (stored, eqns, witness, count) = loop.body, reading
@@ -106,7 +113,7 @@ def _propose(
         body.replay(eqns, values)
         chain = [*body.added_for([own]), *(body.source(values[eqn.outvars[0]]) for eqn in eqns)]
     saved = {"copy": count * (stored in loop.xs), "uncached_slice": count}
-    saved["mapped_byte"] = 4 * count * _is_widened_whole(stored)
+    saved["mapped_byte"] = 4 * count * is_mapped
     chain = [*chain[:-1], *confining.released(body, chain[-1])]
     result = confining.in_a_branch(body, chain, witness)
     return Proposal({members[0].outvars[0]: result}, removed, credit=planner.machine.time(saved))

@@ -12,6 +12,7 @@ from jaxfuse._base.compat import name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._cost.work import is_out_of_order, is_pointwise
+from jaxfuse._graph import sharding
 from jaxfuse._graph.bodies import WITH_BODIES
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction
@@ -69,6 +70,9 @@ def _propose(loop: Loop, stacks: Sequence[JaxprEqn], members: Sequence[JaxprEqn]
         graph.replay(loop.body.eqns, values)
         outputs = [values[x] if isinstance(x, Var) else x for x in loop.body.outputs]
         carried, stored[step] = outputs[:count], outputs[count:]
+    for added in graph.added_for(x for column in stored.values() for x in column):
+        if graph.mesh is not None:
+            sharding.propagate_forward(graph, added)
     ys = [build.stack(column, 0) for column in zip(*(stored[step] for step in sorted(stored)))]
     replacements = dict(zip(eqn.outvars, [*carried, *ys]))
     return Proposal(replacements, stacks, riskless=True, is_one_pass=True, is_reserved=bool(stacks))
