@@ -79,6 +79,10 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     removed = [*members, *proposal.also_removed]
     repeats = meter.size(proposal.steps)
     before = proposal.credit + repeats * sum(map(meter.within(home).seconds, removed))
+    if meter.machine.is_cpu:
+        # XLA fuses the additions of a sum into one kernel.
+        additions = sum(name_of(eqn) in ("add", "add_any", "sub") for eqn in proposal.also_removed)
+        before -= repeats * meter.machine.time({"kernel": max(0, additions - 1)})
     after = sum(meter.seconds(eqn) / graph.reuse_of(eqn.invars) for eqn in added)
     if proposal.is_one_pass:
         launches = sum(meter.work(eqn).get("kernel", 0) for eqn in added)
@@ -104,7 +108,9 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     # A join that leaves a loop is as good as packed, but a wider weight has a longer stride.
     each_step = meter.bytes(eqn.outvars[0] for eqn in copies if graph.reuse_of(eqn.invars) == 1)
     strides = (meter.work(eqn).get("strided_multiply") for eqn in dots)
-    is_hoisted = each_step * HOISTED_SHARE < copied and not any(strides)
+    # With many rows, a dot is bound by arithmetic, and a join saves it little.
+    has_many_rows = meter.machine.is_cpu and any(meter.rows(eqn) > IN_PLACE_ROWS for eqn in dots)
+    is_hoisted = each_step * HOISTED_SHARE < copied and not any(strides) and not has_many_rows
     is_prepaid = (
         len(members) > 1
         and not proposal.is_doubtful

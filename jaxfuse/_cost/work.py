@@ -190,6 +190,9 @@ class Meter:
             weights = filter(None, (widened_weight(self.graph, op) for op in ops))
             self._footprints[key] = sum(4 * each.elements // each.readers for each in weights)
         share, footprint = weight.elements / weight.readers, self._footprints[key]
+        if footprint <= LAST_CACHE_BYTES and 1 < self.graph.reuse_of([weight.stored]) < math.inf:
+            # XLA may widen a loop's constant once, and then it stays in the cache.
+            return ()
         # A loop's temporary memory is mapped once for all its steps.
         is_mapped = footprint > MAPPED_BYTES and not self.graph.is_nested
         return (
