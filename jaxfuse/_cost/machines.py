@@ -26,8 +26,8 @@ class Machine:
         return sum(self.seconds.get(kind, 0) * amount for kind, amount in work.items())
 
 
-# Fitted by `python -m benchmarks.fit_cost_model`. Its sweep says little about three: we timed
-# "wide_transpose" before loops and "uncached_stream" in decoding, and "collective" is a guess.
+# Fitted by `python -m benchmarks.fit_cost_model`, on single float32 groups. Prices for types, loops
+# and mapped memory come from the suites, the slack from the audits, and "collective" is a guess.
 CPU = Machine(
     {
         # Each launch, and each wait for other threads or devices.
