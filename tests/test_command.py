@@ -62,7 +62,7 @@ def test_the_jits_of_libraries_are_decorated_and_timed(run):
     steps = 1 + has_nnx
     assert done.returncode == 0 and f"rewrote {steps} of {steps}" in done.stderr
     assert done.stderr.count("Speed-up: ") == done.stderr.count("12 as written, 1 after") == steps
-    assert "script.py:5" in done.stderr
+    assert "script.py:5" in done.stderr and "expected  measured" in done.stderr
 
 
 def test_keras_fits_to_the_same_losses(run):

@@ -137,3 +137,22 @@ def test_a_bfloat16_decoder_widens_neither_its_layers_nor_its_tied_head():
     )
     args = x, [w] * 12, table
     assert temp_bytes(jaxfuse.combine_parallel(fn), *args) < temp_bytes(fn, *args) / 4
+
+
+@pytest.mark.parametrize("steps", [500, 499, 2003])
+def test_blocks_do_not_repeat_the_copies_that_xla_makes_in_a_body(steps):
+    def fn(x, xs, kernels):
+        def step(carry, row):
+            h, order = (carry[0] + row)[None], ("NWC", "WIO", "NWC")
+            for k in kernels:
+                h = jnp.tanh(lax.conv_general_dilated(h, k, (1,), "SAME", dimension_numbers=order))
+            return (h[0], carry[1] + h[0].T @ jnp.sin(h[0])), None
+
+        return jnp.matmul(*lax.scan(step, (x, jnp.zeros((2048, 2048))), xs)[0])
+
+    shapes = (1, 2048), (steps, 1, 2048), (3, 2048, 2048)
+    x, xs, kernel = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+    fused, args = jaxfuse.combine_parallel(fn), (x, xs, [kernel] * 6)
+    made = [group.rule for group in jaxfuse.explain(fused, *args).groups if group.merged]
+    assert made.count("blocks") == 1 and "hoist" in made
+    assert temp_bytes(fused, *args) <= 1.25 * temp_bytes(fn, *args)

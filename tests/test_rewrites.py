@@ -283,3 +283,10 @@ def test_a_layer_is_cut_out_and_widened_beside_its_dot():
 def test_a_loop_that_both_reads_and_writes_stored_steps():
     second_order = gradient(lambda *args: gradient(both_ways, 1)(*args)[1], 1)
     check("recompute", second_order, *random((2, 3, 3), (6, 3), (6, 3)))
+
+
+def test_a_loop_of_no_steps():
+    def fn(x, scale):
+        return lax.scan(lambda x, _: (attention(x, scale), None), x, length=0)[0]
+
+    check("pieces", fn, *random((4, 16, 2, 2), (2,)))

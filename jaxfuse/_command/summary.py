@@ -24,17 +24,20 @@ def show(steps: Sequence[Step], explains: bool, compares: bool) -> None:
         changed = sum(any(group.merged for group in report.groups) for _, report in reports)
         _say(f"jaxfuse rewrote {changed} of {len(steps)} compiled steps with dots or convolutions.")
         shown = reports[:MOST_SHOWN]
-        rows = [_cells(*pair) for pair in shown]
-        rows += [[f"{len(reports) - len(shown)} smaller ones", "", ""]] * (
-            len(shown) < len(reports)
-        )
-        _say(display.text_table(["step", "rewrites", "expected"], rows))
-        for step, report in shown if explains or compares else ():
+        header, rows = ["step", "rewrites", "expected"], [_cells(*pair) for pair in shown]
+        comparisons = [_comparison(step) for step, _ in shown if compares]
+        header += ["measured"] * compares
+        for row, (speedup, _) in zip(rows, comparisons):
+            row.append(speedup)
+        if left_out := len(reports) - len(shown):
+            rows.append([f"{left_out} smaller ones", *[""] * (len(header) - 1)])
+        _say(display.text_table(header, rows))
+        for index, (step, report) in enumerate(shown if explains or compares else ()):
             _say(f"== {display.printable(step.name)} ==")
             if explains:
                 _say(str(report))
             if compares:
-                _say(_comparison(step))
+                _say(comparisons[index][1])
         if not compares:
             _say("Add --compare to time each step against plain JAX, or --explain for the reasons.")
 
@@ -54,12 +57,12 @@ def _cells(step: Step, report: Report) -> list[str]:
     return [step.name, rewrites or "none", f"{report.estimate:.1f}x"]
 
 
-def _comparison(step: Step) -> str:
-    """The script's own arrays are gone by now, or were donated."""
+def _comparison(step: Step) -> tuple[str, str]:
+    """The speed-up, and the details. The script's own arrays are gone by now, or were donated."""
     if obstacle := trial.obstacle(step.program, step.options, step.setting):
-        return f"It cannot be timed, since {obstacle}."
+        return "", f"It cannot be timed, since {obstacle}."
     source = trial.sure_to_end(step.program.source, has_given_inputs=False)
     with trial.unnoticed():
         inputs = trial.inputs_for(source, step.setting, {})
         result = timed(Captured(Program(source, step.program.paths), step.options, inputs, 0))
-    return f"Timed on made-up inputs.\n{result}"
+    return f"{result.speedup:.2f}x", f"Timed on made-up inputs.\n{result}"

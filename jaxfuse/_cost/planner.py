@@ -65,6 +65,8 @@ class Planner:
         self.machine = machine_for(options.platform or platform)
         self.groups: list[Group] = []
         self.decisions: list[Decision] = []
+        # The bodies of scans that are one block of a longer scan's steps.
+        self.blocks: set[Jaxpr] = set()
         self._meters: list[Meter] = []
         self._lifetimes = Lifetimes()
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()

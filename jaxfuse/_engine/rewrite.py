@@ -138,9 +138,8 @@ class _Rewriter:
         graph = self.loader.load(jaxpr, facts, mesh)
         graph.is_nested = outer.is_nested or name_of(eqn) not in CALLS
         graph.callers = (*outer.callers, eqn)
-        graph.runs = outer.runs * (
-            self.planner.sizes[0](steps_of(eqn)) if name_of(eqn) in LOOPS else 1
-        )
+        steps = self.planner.sizes[0](steps_of(eqn)) if name_of(eqn) in LOOPS else 1
+        graph.runs = outer.runs * max(1, steps)
         sharding.propagate(graph)
         return graph
 

@@ -27,6 +27,8 @@ def apply(loop: Loop, planner: Planner) -> None:
     steps = loop.steps
     if not is_plain_scan(loop.eqn) or not isinstance(steps, int) or loop.eqn.params["unroll"] != 1:
         return
+    if loop.eqn.params["jaxpr"] in planner.blocks:
+        return
     with planner.scouting() as scouted:
         for rule in hoist_sums, hoist_steps, hoist_tails:
             rule.apply(loop, planner)
@@ -65,13 +67,15 @@ def _propose(
     results = [*loop.initial.values(), *(_buffer(build, y) for y in loop.ys)]
     for first, count, steps in parts:
         (starts,) = splice(build, _starts, first=first, count=count, size=steps)
-        results = _in_blocks(loop, results, starts, steps)
+        results = _in_blocks(loop, planner, results, starts, steps)
         graph.specs |= {new: graph.spec(old) for new, old in zip(results, eqn.outvars)}
     # It holds one block at a time, which `apply` has kept small.
     return Proposal(dict(zip(eqn.outvars, results)), riskless=True, is_reserved=True, credit=credit)
 
 
-def _in_blocks(loop: Loop, operands: Sequence[Atom], starts: Atom, size: int) -> list[Any]:
+def _in_blocks(
+    loop: Loop, planner: Planner, operands: Sequence[Atom], starts: Atom, size: int
+) -> list[Any]:
     """Each block reads and writes its steps in place: XLA would copy an array that is reshaped.
 
     `operands` are the carries, then the arrays for the stored outputs.
@@ -85,6 +89,7 @@ def _in_blocks(loop: Loop, operands: Sequence[Atom], starts: Atom, size: int) ->
     consts, initial = {x: given[x] for x in loop.consts}, dict(zip(loop.initial, carried))
     xs = {x: splice(inside, _read, given[x], start, size=size)[0] for x in loop.xs}
     made = add_scan(block, loop.eqn, loop.body, consts, initial, xs, length=size)
+    planner.blocks.add(block.source(made[0]).params["jaxpr"])
     ys = (splice(inside, _write, *pair, start)[0] for pair in zip(carried[count:], made[count:]))
     block.set_outputs([*made[:count], *ys])
     inputs = {given[x]: atom for x, atom in outside.items()}, dict(zip(carried, operands))
