@@ -156,3 +156,27 @@ def test_blocks_do_not_repeat_the_copies_that_xla_makes_in_a_body(steps):
     made = [group.rule for group in jaxfuse.explain(fused, *args).groups if group.merged]
     assert made.count("blocks") == 1 and "hoist" in made
     assert temp_bytes(fused, *args) <= 1.25 * temp_bytes(fn, *args)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize(
+    "turned",
+    [lambda w: w.astype(float).T, lambda w: w.T.astype(float), lambda w: (w.astype(float) / 9).T],
+    ids=["cast first", "cast last", "scaled"],
+)
+def test_a_tied_head_that_xla_widens_as_it_reads_is_left_as_written(turned, dtype):
+    def fn(x, table):
+        return x @ turned(table)
+
+    args = jax.ShapeDtypeStruct((1, 512), jnp.float32), jax.ShapeDtypeStruct((49152, 512), dtype)
+    fused = jaxfuse.combine_parallel(fn)
+    assert not any(group.merged for group in jaxfuse.explain(fused, *args).groups)
+    assert temp_bytes(fused, *args) < 2**20
+
+
+def test_hoisted_steps_of_one_row_count_the_copy_that_xla_may_make():
+    program = large_programs.Program(892374694)
+    assert "map[500](rnn[100](4 towers, 1 towers)) on float32[1, 64]" in str(program)
+    fused = jaxfuse.combine_parallel(program.run)
+    assert "hoist" in {g.rule for g in jaxfuse.explain(fused, program.inputs).groups if g.merged}
+    assert temp_bytes(fused, program.inputs) <= temp_bytes(program.run, program.inputs) + 2**26

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.compat import VERSION, Atom, aval, name_of
 from jaxfuse._cost.proposal import Proposal
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT, REDUCTIONS
@@ -72,6 +73,10 @@ class Lifetimes:
                 until = self.level(graph, loop)
                 stored.add(_renamed(graph, new))
                 spans += self._freed(home, old, is_cut=False)
+                if VERSION < (0, 11) and len(shape(new)) > len(shape(old)) and 1 in shape(old):
+                    # XLA may copy the steps' values, only to put an axis of size 1 elsewhere.
+                    made = self.level(graph, graph.producer(new))
+                    spans.append(Span(graph, new, _width(new), made, made))
             needed_until[new] = max(needed_until[new], until)
 
         dropped = (x for eqn in members for x in eqn.outvars if x not in proposal.replacements)

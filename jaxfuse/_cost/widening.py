@@ -11,11 +11,9 @@ from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.load import FUSED_ENTRIES
-from jaxfuse._graph.primitives import CUTS, JOINS, VIEWS
+from jaxfuse._graph.primitives import CUTS
+from jaxfuse._graph.weights import way_back
 
-# What may lie between a stored weight and its dot: casts, scales, zero points and views.
-_STEPS = ("convert_element_type", "mul", "div", "sub", "add", *VIEWS, *JOINS)
-_MOST_STEPS = 8
 # A smaller weight is widened in the nearest caches.
 LEAST_ELEMENTS = 2**14
 
@@ -41,22 +39,13 @@ def widened_weight(graph: Graph, op: Contraction) -> Weight | None:
     if aval(value).dtype.itemsize >= 4 or not isinstance(value, Var):
         return None
     rows = math.prod(other.sizes(other.free))
-    is_turned = own.storage_order[-1] == "summed" or graph.producer(own.value, "transpose")
+    is_turned = own.storage_order[-1] == "summed" or "transpose" in map(name_of, steps)
     is_fused = rows == 1 and is_turned and elements >= FUSED_ENTRIES
     if is_fused or _has_kernel(op, has_one_row=rows == 1):
         return None
     users = (user for user in graph.users.get(value, ()) if user)
     readers = sum(name_of(user) not in ("gather", *CUTS) for user in users)
     return Weight(value, steps, elements, max(1, readers))
-
-
-def way_back(graph: Graph, value: Atom) -> tuple[Atom, list[JaxprEqn]]:
-    """The weight behind a dot's operand as it is stored, and the steps from there."""
-    steps = []
-    while len(steps) < _MOST_STEPS and (step := graph.producer(value, *_STEPS)):
-        steps.insert(0, step)
-        value = max(step.invars, key=lambda x: entries(graph.viewed(x)))
-    return value, steps
 
 
 def _has_kernel(op: Contraction, has_one_row: bool) -> bool:

@@ -17,6 +17,7 @@ from jaxfuse._graph.builder import Builder, entries
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
 from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.primitives import CONTRACTIONS, IDENTITIES, VIEWS
+from jaxfuse._graph.weights import way_back
 
 OUR_CALL, DERIVED_CALL = "combine_parallel", "combine_parallel_derived"
 # JAX lowers a function once however often it is called. Inlining a large one gives that up.
@@ -220,7 +221,7 @@ def _is_large_narrow_head(graph: Graph, dot: Contraction) -> bool:
     rows, weight = dot.operands
     is_large = entries(weight.value, symbolic=1) >= FUSED_ENTRIES
     is_vector = all(size == 1 for size in rows.sizes(rows.free))
-    is_narrow = compat.aval(weight.value).dtype.itemsize < 4
+    is_narrow = compat.aval(way_back(graph, weight.value)[0]).dtype.itemsize < 4
     return (
         is_large and is_vector and is_narrow and not 1 < graph.reuse_of([weight.value]) < math.inf
     )

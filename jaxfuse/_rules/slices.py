@@ -23,6 +23,7 @@ from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.splice import can_splice, splice
+from jaxfuse._graph.weights import way_back
 from jaxfuse._rules import confining
 
 # A smaller layer stays in the cache, and threads copy its weights side by side.
@@ -66,7 +67,7 @@ def _reading(loop: Loop, reader: JaxprEqn) -> Reading | None:
     if name_of(reader) == "cond" and not confining.is_confined(body, reader):
         return None
     weight = max(reader.invars, key=entries)
-    stored, steps = widening.way_back(body, weight)
+    stored, steps = way_back(body, weight)
     # Under `vmap`, a slice at one index is a gather.
     cut = body.producer(stored, "dynamic_slice", "gather")
     if cut and len(shape(cut.invars[1])) > 1:
