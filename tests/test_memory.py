@@ -180,3 +180,25 @@ def test_hoisted_steps_of_one_row_count_the_copy_that_xla_may_make():
     fused = jaxfuse.combine_parallel(program.run)
     assert "hoist" in {g.rule for g in jaxfuse.explain(fused, program.inputs).groups if g.merged}
     assert temp_bytes(fused, program.inputs) <= temp_bytes(program.run, program.inputs) + 2**26
+
+
+@pytest.mark.parametrize(
+    "seed, text",
+    [
+        pytest.param(511066291, "rnn[500](4 kernel", id="a slice makes a dot too thin to fuse"),
+        pytest.param(773977725, "indexed[12](4 sum)", id="a thin dot widens its operand"),
+        pytest.param(511066536, "cond(1 towers, 4 towers)", id="a cast is fused into a pooled dot"),
+        pytest.param(773977817, "map[4000](1 towers)", id="a pooled result was never stored"),
+        pytest.param(773977620, "grad(grad(4 pooled", id="many outer products"),
+        pytest.param(773977477, "map[100](4 head", id="blocks around narrow constants"),
+        pytest.param(773977882, "repeat[4000](1 lookup)", id="a sum over steps of one row"),
+        pytest.param(622395672, "map[4000](4 head)", id="a chain of hoisted dots"),
+    ],
+)
+def test_what_xla_fuses_as_written_is_counted_once_it_is_stored(seed, text):
+    program = large_programs.Program(seed)
+    assert text in str(program)
+    fused = jaxfuse.combine_parallel(program.run)
+    assert any(group.merged for group in jaxfuse.explain(fused, program.inputs).groups)
+    before = temp_bytes(program.run, program.inputs)
+    assert temp_bytes(fused, program.inputs) <= before + max(2**26, before / 4)

@@ -5,6 +5,7 @@ runs an equation as soon as it can, so all that is at one level may be in memory
 """
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,10 +13,12 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import VERSION, Atom, aval, name_of
 from jaxfuse._cost.proposal import Proposal
+from jaxfuse._cost.work import TILE
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT, REDUCTIONS
+from jaxfuse._graph.weights import way_back
 
 # XLA:CPU computes in types of at least this many bytes.
 WORKING_BYTES = 4
@@ -60,6 +63,8 @@ class Lifetimes:
         stored: set[Atom] = set()
         spans: list[Span] = []
         returned: set[Atom] = set()
+        # A loop waits for all that is made for it, so that is held at once, however it is chained.
+        fed_at = sys.maxsize
         for old, new in proposal.replacements.items():
             if not isinstance(new, Var):
                 continue
@@ -70,7 +75,7 @@ class Lifetimes:
                 else:
                     spans += self._freed(graph, old, is_cut=_is_piece(graph, new))
             else:
-                until = self.level(graph, loop)
+                until = fed_at = self.level(graph, loop)
                 stored.add(_renamed(graph, new))
                 spans += self._freed(home, old, is_cut=False)
                 if VERSION < (0, 11) and len(shape(new)) > len(shape(old)) and 1 in shape(old):
@@ -94,7 +99,7 @@ class Lifetimes:
                     v for v in eqn.outvars if (_stores(eqn) or v in stored) and v not in returned
                 ]
                 is_hoisted = graph.reuse_of(eqn.invars) > 1
-                first, last = (0, 0) if is_hoisted else (level, until)
+                first, last = (0, 0) if is_hoisted else (min(level, fed_at), until)
                 spans += [Span(graph, var, _width(var), first, last, is_hoisted) for var in own]
             for x in (x for x in eqn.invars if isinstance(x, Var)):
                 is_read_once = _stores(eqn) and name not in _RENAMING
@@ -105,7 +110,27 @@ class Lifetimes:
                 if isinstance(x.value, Var) and x.value not in as_before and _is_copied(graph, x):
                     made = self.level(graph, graph.producer(x.value))
                     spans.append(Span(graph, x.value, _width(x.value), made, level))
+        spans += () if proposal.loop else self._no_longer_fused(graph, members, added)
         return [*spans, *self._kept_longer(graph, members, proposal, needed_until)]
+
+    def _no_longer_fused(
+        self, graph: Graph, members: Sequence[JaxprEqn], added: Sequence[JaxprEqn]
+    ) -> Iterator[Span]:
+        """Operands that XLA's kernel may have computed as it read them, and that now get stored."""
+        in_thin_dots = {
+            x for eqn in added if _is_thin(eqn) for x in eqn.invars if isinstance(x, Var)
+        }
+        for eqn in (eqn for eqn in members if name_of(eqn) == "dot_general"):
+            for x in eqn.invars:
+                maker = graph.producer(x, *ELEMENTWISE)
+                if maker is None or graph.reuse_of([x]) > 1:
+                    continue
+                is_thinned = x in in_thin_dots and not _is_thin(eqn)
+                is_weight = graph.is_given(way_back(graph, x)[0])
+                if _is_only_reduced(graph, eqn.outvars[0]) or (is_thinned and not is_weight):
+                    yield Span(
+                        graph, x, _width(x), self.level(graph, maker), self.level(graph, eqn)
+                    )
 
     def _kept_longer(
         self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal, until: dict[Atom, int]
@@ -131,7 +156,7 @@ class Lifetimes:
         if old in self._hoisted:
             return [self._hoisted[old]._replace(bytes=-_width(old))]
         eqn = graph.producer(old)
-        if eqn is None or not _stores(eqn):
+        if eqn is None or not _stores(eqn) or _is_only_reduced(graph, old):
             return []
         is_fused = all(user and name_of(user) in ELEMENTWISE for user in graph.users.get(old, ()))
         first = self.level(graph, eqn) + 2 * (is_cut and not is_fused)
@@ -147,6 +172,21 @@ def _stores(eqn: JaxprEqn) -> bool:
     """Whether its result gets memory of its own, and is not fused into whatever uses it."""
     name = name_of(eqn)
     return name not in LIGHT or name in JOINS or name in ("transpose", "gather")
+
+
+def _is_only_reduced(graph: Graph, result: Atom) -> bool:
+    """Such a dot may be one kernel with the reduction, and with what computes its operands."""
+    user = graph.sole_user(result)
+    while user and (name_of(user) in ELEMENTWISE or name_of(user) == "reshape"):
+        user = graph.sole_user(user.outvars[0])
+    return user is not None and name_of(user) in REDUCTIONS
+
+
+def _is_thin(eqn: JaxprEqn) -> bool:
+    """Whether it is a dot with too few rows or columns for XLA's library kernels."""
+    operands = Contraction.of(eqn).operands if name_of(eqn) == "dot_general" else ()
+    sides = (math.prod(x.sizes(x.free)) for x in operands)
+    return any(isinstance(side, int) and side < TILE for side in sides)
 
 
 def _width(value: Atom) -> int:

@@ -187,10 +187,12 @@ def _inputs_of_dots(jaxpr: Jaxpr) -> set[int]:
 
 def fold_transposes(graph: Graph) -> None:
     """Let dots take over the transposes before and after them, as XLA will."""
-    for eqn in graph.of_kind(["dot_general"]) if graph.of_kind(["transpose"]) else ():
+    dots = graph.of_kind(["dot_general"]) if graph.of_kind(["transpose"]) else ()
+    kept = _large_outer_products(dots)
+    for eqn in dots:
         graph.refresh(eqn)
         dot = Contraction.of(eqn)
-        if not dot.mergeable or _is_large_outer_product(dot) or _is_large_narrow_head(graph, dot):
+        if not dot.mergeable or eqn in kept or _is_large_narrow_head(graph, dot):
             continue
         lhs, rhs = (_before_transpose(Builder(graph, eqn), operand) for operand in dot.operands)
         result, user = dot.result, graph.sole_user(dot.result)
@@ -207,10 +209,12 @@ def fold_transposes(graph: Graph) -> None:
     graph.settle()
 
 
-def _is_large_outer_product(dot: Contraction) -> bool:
-    """Without its transpose, XLA:CPU may store both factors, each broadcast to the whole size."""
-    lhs, is_large = dot.operands[0], entries(dot.result, symbolic=1) >= FUSED_ENTRIES
-    return is_large and all(size == 1 for size in lhs.sizes(lhs.summed))
+def _large_outer_products(dots: Sequence[JaxprEqn]) -> set[JaxprEqn]:
+    """Without their transposes, XLA:CPU may store all factors, each broadcast to the whole size."""
+    left = {eqn: Contraction.of(eqn).operands[0] for eqn in dots}
+    found = {eqn for eqn, x in left.items() if all(size == 1 for size in x.sizes(x.summed))}
+    is_large = sum(entries(eqn.outvars[0], symbolic=1) for eqn in found) >= FUSED_ENTRIES
+    return found if is_large else set()
 
 
 def _is_large_narrow_head(graph: Graph, dot: Contraction) -> bool:

@@ -29,6 +29,10 @@ def apply(loop: Loop, planner: Planner) -> None:
         return
     if loop.eqn.params["jaxpr"] in planner.blocks:
         return
+    # Around two nested loops and a remainder, XLA may keep two more widened copies of each.
+    narrow = (x for x in loop.consts if getattr(aval(x), "dtype", np.dtype("f4")).itemsize < 4)
+    if 2 * 4 * joining.elements(planner, *narrow) > planner.budget.limit:
+        return
     with planner.scouting() as scouted:
         for rule in hoist_sums, hoist_steps, hoist_tails:
             rule.apply(loop, planner)

@@ -143,8 +143,14 @@ def _for_all_steps(loop: Loop, build: Builder, terms: Sequence[Term]) -> list[Op
             pair[0] = pair[0].holding(build.apply(lax.neg, pair[0].value))
         pairs.append(pair)
     if len(pairs) == 1:
-        return pairs[0]
+        return [_without_single_sums(build, x) for x in pairs[0]]
     return [_side_by_side(build, column) for column in zip(*pairs)]
+
+
+def _without_single_sums(build: Builder, x: Operand) -> Operand:
+    """XLA copies an operand that is summed over the steps and over an axis of size 1."""
+    is_single = all(size == 1 for size in x.sizes(x.summed[1:]))
+    return x.arranged(build, x.storage_order, ["summed"]) if is_single and x.summed[1:] else x
 
 
 def _as_channels(loop: Loop, build: Builder, x: Operand) -> Operand:
