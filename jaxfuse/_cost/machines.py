@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 class Machine:
     # A kind that is left out is free, or hidden behind another.
     seconds: Mapping[str, float]
-    # The speed-up that an estimate must reach, to cover its own error.
-    margin: float
-    # The same, where the joins are made once for many steps.
-    prepaid_margin: float
+    is_cpu: bool
     # What may be stored for one block of a loop's steps.
     block_bytes: int
-    is_cpu: bool
+    # The speed-up that an estimate must reach, to cover its own error.
+    margin: float
+    # The same, where the joins are made once for many steps. On a CPU, for one row only.
+    prepaid_margin: float
+    # The same, for a merge in a type below 32 bits, which XLA:CPU converts around every copy.
+    narrow_margin: float = 1.0
     # Up to this size, XLA's DotMerger joins dots that share an operand.
     dot_merger_bytes: int = 0
     # Short dots run side by side on several threads, and a merged one may not. So a rewrite of them
@@ -72,6 +74,7 @@ CPU = Machine(
     },
     margin=1.2,
     prepaid_margin=1.03,
+    narrow_margin=1.6,
     block_bytes=4 * 2**20,
     is_cpu=True,
     slack=8e-5,
@@ -85,7 +88,7 @@ def _accelerator(launch: float, bytes_per_second: float, flops: float, margin: f
     seconds = {"kernel": launch, "dot": 1.5 * launch, "collective": 1e-5, "multiply": 2 / flops}
     seconds |= dict.fromkeys(("read", "result", "elementwise"), entry)
     seconds |= dict.fromkeys(("copy", "transpose", "wide_transpose", "accumulate"), 2 * entry)
-    return Machine(seconds, margin, prepaid_margin=1.0, block_bytes=16 * 2**20, is_cpu=False)
+    return Machine(seconds, is_cpu=False, block_bytes=16 * 2**20, margin=margin, prepaid_margin=1.0)
 
 
 # An H100's published rates, with half its peak in TF32. Kernels are launched from CUDA graphs.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import display, failure
-from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.compat import Jaxpr, aval
 from jaxfuse._base.options import Options
 from jaxfuse._base.report import Group, Member
 from jaxfuse._base.rules import MERGES
@@ -21,6 +21,7 @@ from jaxfuse._cost.proposal import Estimate, Proposal, estimate
 from jaxfuse._cost.work import ANY_SIZES, Meter, Sizes
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.primitives import is_contraction
 
 Propose = Callable[[Sequence[JaxprEqn]], Proposal]
 # For an offer whose price nobody will read.
@@ -230,7 +231,12 @@ class Planner:
         expected, machine = offer.estimate, self.machine
         if offer.proposal.riskless or expected.is_free:
             return 1.0
-        margin = machine.prepaid_margin if expected.is_prepaid else machine.margin
+        is_sure = expected.is_prepaid and (expected.is_streamed or not machine.is_cpu)
+        margin = machine.prepaid_margin if is_sure else machine.margin
+        is_merge = len(offer.members) > 1 or offer.proposal.loop is not None
+        dots = filter(is_contraction, offer.members)
+        if is_merge and any(aval(eqn.invars[0]).dtype.itemsize < 4 for eqn in dots):
+            margin = max(margin, machine.narrow_margin)
         slack = machine.prepaid_slack if expected.is_prepaid else machine.slack
         doubt = slack * expected.contests / (expected.seconds_after or math.inf)
         return max(margin, 1 + min(1, doubt))

@@ -60,6 +60,8 @@ class Estimate:
     is_invariant: bool = False
     # How often its members run, if threads might do them side by side with other work.
     contests: int = 0
+    # Whether its dots have one row, so that their time is that of reading their weights.
+    is_streamed: bool = False
 
     @property
     def speedup(self) -> float:
@@ -130,6 +132,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         is_prepaid and is_free,
         all(graph.reuse_of(eqn.invars) > 1 for eqn in members),
         repeats * is_contested,
+        all(meter.rows(eqn) == 1 for eqn in dots),
     )
 
 

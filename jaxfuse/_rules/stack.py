@@ -27,8 +27,8 @@ def apply(graph: Graph, planner: Planner) -> None:
     refused: set[Hashable] = set()
 
     def merge(key: Hashable, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
-        if planner.machine.dot_merger_bytes and not planner.options.forced:
-            # XLA joins dots that share an operand, which is better than copying it.
+        if not planner.options.forced:
+            # Dots that share an operand are better joined, or left apart, than given copies of it.
             uses = Counter(identity(x) for eqn in ready for x in eqn.invars)
             ready = [eqn for eqn in ready if all(uses[identity(x)] == 1 for x in eqn.invars)]
         # Nearly every layer offers a stack, and the cost model's answer to each is the same.
