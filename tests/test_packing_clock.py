@@ -88,3 +88,14 @@ def test_variables_are_refused_with_the_fix():
 
     with pytest.raises(TypeError, match=r"v\.value for v in"):
         jaxfuse.prepack(model, [Variable()], *random((4, 256)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_narrow_tied_head_keeps_the_order_that_xla_reads_in_place(dtype):
+    table, x = jnp.ones((2**14, 576), dtype), jnp.ones((1, 576), dtype)
+    plan = jaxfuse.prepack(lambda params, x: x @ params["table"].T, {"table": table}, x)
+    packed = plan.pack({"table": table})
+    assert [leaf.shape for leaf in jax.tree.leaves(packed)] == [table.shape]
+    compiled = jax.jit(plan.apply).lower(packed, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+    assert (compiled(packed, x) == 576).all()

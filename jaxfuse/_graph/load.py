@@ -1,6 +1,5 @@
 """Turn a jaxpr into a graph in which dots that belong together look alike."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -221,14 +220,13 @@ def _is_large_narrow_head(graph: Graph, dot: Contraction) -> bool:
     """With its transpose, XLA:CPU reads such a weight in a fused loop. Without, it may widen it.
 
     A loop's constant is widened before the loop either way, and its transpose would be a copy more.
+    `prepack` would take the transpose for an order to store the weight in.
     """
     rows, weight = dot.operands
     is_large = entries(weight.value, symbolic=1) >= FUSED_ENTRIES
     is_vector = all(size == 1 for size in rows.sizes(rows.free))
     is_narrow = compat.aval(way_back(graph, weight.value)[0]).dtype.itemsize < 4
-    return (
-        is_large and is_vector and is_narrow and not 1 < graph.reuse_of([weight.value]) < math.inf
-    )
+    return is_large and is_vector and is_narrow and graph.reuse_of([weight.value]) == 1
 
 
 def _before_transpose(build: Builder, operand: Operand) -> Operand:

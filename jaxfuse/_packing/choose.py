@@ -63,13 +63,8 @@ def _choose(
     found: Captured, leaves: Sequence[Leaf], left: Mapping[str, str], may_measure: bool
 ) -> tuple[list[Pack], Report]:
     """`left` has the paths of leaves that are neither joined nor transposed, and the reasons."""
-    program, plain, first = found.program.low, found.setting, found.first_argument
-    weights = _weights(found, leaves)
-    facts = list(plain.facts)
-    for i in weights:
-        if leaves[i - first].path not in left:
-            facts[i] = dataclasses.replace(facts[i], reuse=math.inf)
-    setting = dataclasses.replace(plain, facts=tuple(facts))
+    program, first, weights = found.program.low, found.first_argument, _weights(found, leaves)
+    setting = _packable(found, [i for i in weights if leaves[i - first].path not in left])
     rules = frozenset() if disabled() else found.options.rules & RULES
     options = dataclasses.replace(found.options, rules=rules)
 
@@ -88,15 +83,24 @@ def _choose(
     return packs_of(jaxpr), report_on(program, Outcome(jaxpr, planner.groups, notes))
 
 
+def _packable(found: Captured, weights: Sequence[int]) -> Setting:
+    """The setting in which work on these inputs is free."""
+    facts = list(found.setting.facts)
+    for i in weights:
+        facts[i] = dataclasses.replace(facts[i], reuse=math.inf)
+    return dataclasses.replace(found.setting, facts=tuple(facts))
+
+
 def _objections(found: Captured, leaves: Sequence[Leaf], packs: Sequence[Pack]) -> dict[str, str]:
     """The leaves that a clock would not have packed, by path, with the reasons."""
-    setting, first, backend = found.setting, found.first_argument, jax.default_backend()
+    first, backend, weights = found.first_argument, jax.default_backend(), _weights(found, leaves)
+    setting = _packable(found, weights)
     is_here = {found.options.platform or backend, *setting.platforms} == {backend}
     if found.options.policy != "auto" or not is_here or setting.devices > 1:
         return {}
     planner = Planner(dataclasses.replace(found.options, rules=frozenset()), backend)
     jaxpr = rewrite(found.program.low.source, setting, planner, always_normalise=True)
-    walk = follow(jaxpr, {jaxpr.invars[i]: i - first for i in _weights(found, leaves)})
+    walk = follow(jaxpr, {jaxpr.invars[i]: i - first for i in weights})
     readers = {leaves[index].path: reader for index, reader in walk.readers.items()}
     types = (jaxpr.invars[first + index].aval for index in walk.readers)
     referee = Referee(found.options, sum(value.size * value.dtype.itemsize for value in types))

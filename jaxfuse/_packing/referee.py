@@ -146,7 +146,7 @@ def _compiled(case: Case, packs: Sequence[Pack], options: Options) -> timing.Cal
             ys = [functools.reduce(lax.add, ys)] if case.is_sum else ys
             results += map(lax.abs, ys)
             # Each layer waits for the one before.
-            wait = sum(y[0, 0] for y in ys) > 1e30
+            wait = jnp.isnan(sum(y[0, 0] for y in ys))
             xs = [jnp.where(wait, jnp.zeros_like(x), x) for x in xs]
         return results
 
@@ -159,6 +159,9 @@ def _compiled(case: Case, packs: Sequence[Pack], options: Options) -> timing.Cal
 
 
 def _product(case: Case, x: jax.Array, weight: jax.Array, axis: int) -> jax.Array:
+    if axis == 1 and not case.is_left:
+        # As a tied head is written. With the transpose, XLA may widen it as it reads it.
+        weight, axis = weight.T, 0
     pairs = [(x, (1,)), (weight.astype(x.dtype), (axis,))][:: -1 if case.is_left else 1]
     (lhs, left), (rhs, right) = pairs
     return lax.dot_general(lhs, rhs, ((left, right), ((), ())), None, case.dtypes[2])
