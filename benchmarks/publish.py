@@ -76,9 +76,13 @@ def packed_table(results: Results) -> str:
     def ratio(row: Row) -> str:
         return "=" if row["packed"]["as_written"] else f"{row['packed']['speedup']:.2f}"
 
+    def is_news(row: Row) -> bool:
+        return abs((speedup(row, "packed") or 1) / (speedup(row, "auto") or 1) - 1) > 0.1
+
+    rows = {name: row for name, row in results["workloads"].items() if is_news(row)}
     columns: Columns = {"prepack": ratio}
     columns["planning and first call, s"] = lambda row: f"{row['packed']['compile_s']:.1f}"
-    return caption(results) + by_workload(results, columns)
+    return caption(results) + by_workload({"workloads": rows}, columns)
 
 
 def bounds_table(results: Results) -> str:
