@@ -126,11 +126,11 @@ class Lifetimes:
                 if maker is None or graph.reuse_of([x]) > 1:
                     continue
                 is_thinned = x in in_thin_dots and not _is_thin(eqn)
-                is_weight = graph.is_given(way_back(graph, x)[0])
-                if _is_only_reduced(graph, eqn.outvars[0]) or (is_thinned and not is_weight):
-                    yield Span(
-                        graph, x, _width(x), self.level(graph, maker), self.level(graph, eqn)
-                    )
+                if _is_only_reduced(graph, eqn.outvars[0]) or (
+                    is_thinned and not graph.is_given(way_back(graph, x)[0])
+                ):
+                    first, last = self.level(graph, maker), self.level(graph, eqn)
+                    yield Span(graph, x, _width(x), first, last)
 
     def _kept_longer(
         self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal, until: dict[Atom, int]

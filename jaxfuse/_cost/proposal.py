@@ -99,19 +99,20 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     joins = [eqn for eqn in added if name_of(eqn) in JOINS or name_of(eqn) == "transpose"]
     copies = [eqn for eqn in joins if graph.reuse_of(eqn.invars) < math.inf]
     dots = [eqn for eqn in added if name_of(eqn) in CONTRACTIONS]
+    rows = {eqn: meter.rows(eqn) for eqn in dots}
     results = meter.bytes(eqn.outvars[0] for eqn in dots) * (len(proposal.replacements) > 1)
     late = (eqn.outvars[0] for eqn in copies if not all(map(graph.is_given, eqn.invars)))
     computed = [eqn for eqn in added if eqn.primitive is members[0].primitive]
     copied = meter.bytes([*(eqn.outvars[0] for eqn in copies), *stored])
     # Packing is a choice. A result, or a weight that XLA repacks for many rows, may outgrow the
     # cache, and that can cost more than a join saves.
-    repacked = (meter.bytes(eqn.invars[1:]) for eqn in dots if meter.rows(eqn) > IN_PLACE_ROWS)
+    repacked = (meter.bytes(eqn.invars[1:]) for eqn in dots if rows[eqn] > IN_PLACE_ROWS)
     is_free = not copied and (not joins or max(results, sum(repacked)) <= CACHE_BYTES)
     # A join that leaves a loop is as good as packed, but a wider weight has a longer stride.
     each_step = meter.bytes(eqn.outvars[0] for eqn in copies if graph.reuse_of(eqn.invars) == 1)
     strides = (meter.work(eqn).get("strided_multiply") for eqn in dots)
     # With many rows, a dot is bound by arithmetic, and a join saves it little.
-    has_many_rows = meter.machine.is_cpu and any(meter.rows(eqn) > IN_PLACE_ROWS for eqn in dots)
+    has_many_rows = meter.machine.is_cpu and any(n > IN_PLACE_ROWS for n in rows.values())
     is_hoisted = each_step * HOISTED_SHARE < copied and not any(strides) and not has_many_rows
     is_prepaid = (
         len(members) > 1
@@ -132,7 +133,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         is_prepaid and is_free,
         all(graph.reuse_of(eqn.invars) > 1 for eqn in members),
         repeats * is_contested,
-        all(meter.rows(eqn) == 1 for eqn in dots),
+        all(n == 1 for n in rows.values()),
     )
 
 
