@@ -10,6 +10,8 @@ import pytest
 import rigged
 from checks import assert_same, random
 from jax import lax
+from jaxfuse._cost import memory
+from jaxfuse._engine import memory_check
 
 MIB = 2**20
 
@@ -202,3 +204,50 @@ def test_what_xla_fuses_as_written_is_counted_once_it_is_stored(seed, text):
     assert any(group.merged for group in jaxfuse.explain(fused, program.inputs).groups)
     before = temp_bytes(program.run, program.inputs)
     assert temp_bytes(fused, program.inputs) <= before + max(2**26, before / 4)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(441230007, id="a narrow weight that was fused is widened"),
+        pytest.param(441230076, id="a transpose needs a second copy"),
+        pytest.param(107912763, id="turned copies of weights are all held at once"),
+        pytest.param(21665341, id="a folded transpose comes back as a copy"),
+    ],
+)
+def test_what_the_estimate_misses_is_found_by_the_compiler(seed):
+    program = large_programs.Program(seed)
+    before = temp_bytes(program.run, program.inputs)
+    after = temp_bytes(jaxfuse.combine_parallel(program.run), program.inputs)
+    assert after <= before + max(2**26, before / 4)
+
+
+def projections(x, weights):
+    return [x @ w for w in weights]
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.vmap, jax.jit], ids=["plain", "vmap", "jit"])
+def test_a_program_that_the_compiler_finds_too_large_runs_as_written(monkeypatch, wrap):
+    monkeypatch.setattr(memory.MemoryBudget, "excess", lambda *_: 0)
+    leading = (2,) * (wrap is jax.vmap)
+    args = shaped(*leading, 1, 2048), [shaped(*leading, 2048, 4096)] * 3
+    with rigged.every_merge_wins():
+        fused = jaxfuse.combine_parallel(projections)
+        assert temp_bytes(wrap(fused), *args) <= temp_bytes(wrap(projections), *args)
+        report = jaxfuse.explain(wrap(fused), *args)
+    assert report.dots_after == 3 and report.estimate == 1
+    assert report.groups and not any(group.merged for group in report.groups)
+    assert "over the bound on memory" in str(report)
+
+
+def test_the_compiler_is_asked_once_and_only_about_large_arrays_that_are_lowered(monkeypatch):
+    asked = []
+    monkeypatch.setattr(memory_check, "excess", lambda *args: asked.append(args) or 0)
+    with rigged.every_merge_wins():
+        fused = jax.jit(jaxfuse.combine_parallel(projections))
+        small, large = ((shaped(1, 2048), [shaped(2048, n)] * 3) for n in (64, 2048))
+        assert fused.lower(*small).as_text().count("dot_general") == 1
+        traced = fused.trace(*large)
+        assert not asked
+        assert traced.lower().as_text().count("dot_general") == 1
+    assert len(asked) == 1

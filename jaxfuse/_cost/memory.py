@@ -15,6 +15,8 @@ from jaxfuse._graph.primitives import LIGHT
 # Below the 64 MiB or 25% that we promise, to cover the error in our guess at the peak.
 FREE_BYTES = 56 * 2**20
 FREE_SHARE = 0.2
+# XLA may need this many times the bytes that we count.
+LIKELY_ERROR = 4 / 3
 
 # Bytes as a sum of terms: for each product of symbolic sizes, its factor.
 Symbols = tuple[Dim, ...]
@@ -45,6 +47,10 @@ class MemoryBudget:
         amount += total(self._spent, self.size)
         is_mapped = self._maps and amount + total(self.peak, self.size) > MAPPED_BYTES
         return amount <= self.limit and not is_mapped
+
+    def is_in_doubt(self, at_stake: float) -> bool:
+        """Whether the budget could be passed, if that many bytes were stored after all."""
+        return max(at_stake, LIKELY_ERROR * total(self._spent, self.size)) > self.limit
 
     def newly_mapped(self, spans: Sequence[Span]) -> float:
         """How many more bytes the system would have to map afresh at every call."""

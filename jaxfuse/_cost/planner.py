@@ -18,6 +18,7 @@ from jaxfuse._cost.lifetimes import Lifetimes
 from jaxfuse._cost.machines import machine_for
 from jaxfuse._cost.memory import MemoryBudget
 from jaxfuse._cost.proposal import Estimate, Proposal, estimate
+from jaxfuse._cost.stakes import bytes_at_stake
 from jaxfuse._cost.work import ANY_SIZES, Meter, Sizes
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph, Refusal
@@ -68,6 +69,8 @@ class Planner:
         self.decisions: list[Decision] = []
         # The bodies of scans that are one block of a longer scan's steps.
         self.blocks: set[Jaxpr] = set()
+        # Whether a wrong guess at what XLA does could take the result past the bound on memory.
+        self.doubts_memory = False
         self._meters: list[Meter] = []
         self._lifetimes = Lifetimes()
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
@@ -77,6 +80,11 @@ class Planner:
     def start(self, program: Graph) -> None:
         self._meters = [Meter(program, size, self.machine, program) for size in self.sizes]
         self.budget = MemoryBudget(self._meters[0])
+
+    def finish(self, graphs: Iterable[Graph]) -> None:
+        """With every graph of a program that has changed."""
+        at_stake = sum(bytes_at_stake(self._meters[0].within(graph)) for graph in graphs)
+        self.doubts_memory = self.budget.is_in_doubt(at_stake)
 
     def seconds(self, jaxpr: Jaxpr) -> float:
         """A rough price of the whole program, once it is rewritten."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 from jax import lax
-from jaxfuse._base import compat, failure
+from jaxfuse._base import compat, display, failure
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.report import Report
 from jaxfuse._cost.planner import Planner
-from jaxfuse._engine import dispatch, tuning
+from jaxfuse._engine import dispatch, memory_check, tuning
 from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._graph.primitives import is_contraction
@@ -30,12 +30,41 @@ def optimise(
     program: Program, options: Options, setting: Setting, explaining: bool = False
 ) -> Outcome:
     """While `explaining`, it records its reasons, and runs nothing."""
+    return checked(program, options, setting, draft(program, options, setting, explaining))
+
+
+def draft(
+    program: Program, options: Options, setting: Setting, explaining: bool = False
+) -> Outcome:
+    """By estimates of memory alone."""
     if reason := _reason_to_leave(program):
         return Outcome(program.source, notes=[f"{reason}: it runs as written."])
     with failure.survivable(options):
         if options.platform or len(setting.platforms) == 1:
             return _for_one_platform(program, options, setting, explaining)
         return _for_each_platform(program, options, setting)
+    return Outcome(program.source, notes=[failure.note(options)])
+
+
+def checked(program: Program, options: Options, setting: Setting, outcome: Outcome) -> Outcome:
+    """The draft, unless the compiler finds that it needs too much memory."""
+    if not outcome.needs_check or not memory_check.can_check(program, options, setting):
+        return outcome
+    with failure.survivable(options):
+        if not (excess := memory_check.excess(program.source, outcome.jaxpr, setting)):
+            return outcome._replace(needs_check=False)
+        note = (
+            f"By the compiler's count, the rewrites would be {display.size(excess)} over the bound"
+            " on memory: it runs as written. With `rules=`, you can leave some of them out."
+        )
+        reason = "Together with the other rewrites, it needs too much memory."
+        groups = [
+            dataclasses.replace(group, merged=False, reason=reason, saving=0.0)
+            if group.merged
+            else group
+            for group in outcome.groups
+        ]
+        return Outcome(program.source, groups, [note])
     return Outcome(program.source, notes=[failure.note(options)])
 
 
@@ -69,7 +98,8 @@ def _for_one_platform(
         plans.append((planner, rewrite(program.source, setting, planner)))
     groups = [group for planner, _ in plans for group in planner.groups]
     seconds = sum(planner.seconds(jaxpr) for planner, jaxpr in plans if explaining)
-    return Outcome(dispatch.choose_when_run(program, plans), groups, notes, seconds)
+    needs_check = any(planner.doubts_memory for planner, _ in plans)
+    return Outcome(dispatch.choose_when_run(program, plans), groups, notes, seconds, needs_check)
 
 
 def _for_each_platform(program: Program, options: Options, setting: Setting) -> Outcome:

@@ -48,3 +48,5 @@ class Outcome(NamedTuple):
     groups: Sequence[Group] = ()
     notes: Sequence[str] = ()
     seconds: float = 0.0
+    # Whether the compiler has yet to confirm the estimate of its memory.
+    needs_check: bool = False

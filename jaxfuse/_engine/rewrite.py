@@ -46,6 +46,8 @@ def rewrite(
     sharding.propagate(graph, setting.output_specs)
     planner.start(graph)
     rewriter.improve(graph)
+    if graph.changed:
+        planner.finish([graph, *rewriter.bodies])
     return graph.to_jaxpr() if graph.changed or always_normalise else jaxpr
 
 
@@ -54,6 +56,7 @@ class _Rewriter:
         self.planner = planner
         self.loader = Loader(planner.options)
         self.recomputes = recomputes
+        self.bodies: list[Graph] = []
         self.done: dict[tuple, tuple[Jaxpr, int, int]] = {}
 
     def improve(self, graph: Graph) -> None:
@@ -141,6 +144,7 @@ class _Rewriter:
         steps = self.planner.sizes[0](steps_of(eqn)) if name_of(eqn) in LOOPS else 1
         graph.runs = outer.runs * max(1, steps)
         sharding.propagate(graph)
+        self.bodies.append(graph)
         return graph
 
     def _inside(

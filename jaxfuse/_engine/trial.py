@@ -40,17 +40,24 @@ _BOUNDED_SCOPE = "jaxfuse_bounded"
 
 def obstacle(program: Program, options: Options, setting: Setting) -> str | None:
     """Why the program must not, or cannot, be run for a trial."""
-    source, backend = program.source, jax.default_backend()
-    types = [var.aval for var in (*source.invars, *source.outvars)]
+    source = program.source
     if program.has_state or compat.observable(source.effects):
         return "it has effects"
     if has_while(source) and compat.contains(_bounded(source, GUESSED_STEPS), _is_unbounded):
         return "a while loop in a solver might not end on made-up inputs"
     if compat.contains(source, _is_foreign):
         return "it calls code outside JAX"
+    return compiling_obstacle(program, options, setting)
+
+
+def compiling_obstacle(program: Program, options: Options, setting: Setting) -> str | None:
+    """Why the program cannot be compiled on its own, as it will be compiled within its caller."""
+    source, backend = program.source, jax.default_backend()
+    types = [var.aval for var in (*source.invars, *source.outvars)]
     if any(jax.export.is_symbolic_dim(dim) for value in types for dim in value.shape):
         return "it has symbolic sizes"
-    if source.effects or any(value.sharding.mesh.manual_axes for value in types):
+    names_an_axis = not all(compat.observable([effect]) for effect in source.effects)
+    if names_an_axis or any(value.sharding.mesh.manual_axes for value in types):
         return "it is inside a shard_map or a named vmap"
     if {options.platform or backend, *setting.platforms} != {backend}:
         return "it is built for a platform other than this one"
@@ -167,6 +174,16 @@ def inputs_for(jaxpr: Jaxpr, setting: Setting, known: Mapping[int, Any]) -> list
         else:
             inputs.append(jax.make_array_from_callback(value.shape, sharding, array.__getitem__))
     return inputs
+
+
+def stand_ins_for(jaxpr: Jaxpr, setting: Setting) -> list[jax.ShapeDtypeStruct]:
+    specs = (fact.spec or explicit_spec(var) for var, fact in zip(jaxpr.invars, setting.facts))
+    return [
+        jax.ShapeDtypeStruct(
+            x.shape, x.dtype, sharding=_sharding(x, spec, setting), weak_type=x.weak_type
+        )
+        for x, spec in zip((var.aval for var in jaxpr.invars), specs)
+    ]
 
 
 def _sharding(value: Any, spec: Spec, setting: Setting) -> jax.NamedSharding | None:

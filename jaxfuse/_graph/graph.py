@@ -71,6 +71,8 @@ class Graph:
         self.reuses: dict[Var, float] = {}
         self.specs: dict[Var, Spec | None] = {}
         self.changed = False
+        # The equations that it was loaded with.
+        self.as_written: Container[JaxprEqn] = ()
         # Whether it is in a loop or a branch, where XLA compiles some things differently.
         self.is_nested = False
         # The equations that it is a body of, outermost first.

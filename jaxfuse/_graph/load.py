@@ -40,6 +40,7 @@ class Loader:
 
     def fill(self, graph: Graph, jaxpr: Jaxpr, inputs: Sequence[Atom]) -> None:
         graph.set_outputs(self._copy(graph, jaxpr, inputs, None))
+        graph.as_written = set(graph.eqns)
         fold_transposes(graph)
 
     def _copy(

@@ -22,8 +22,8 @@ from jaxfuse._base import compat, failure
 from jaxfuse._base.compat import Jaxpr, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._engine.bucketed import Axes
-from jaxfuse._engine.optimise import obstacle, optimise
-from jaxfuse._engine.program import Program
+from jaxfuse._engine.optimise import checked, draft, obstacle
+from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting, checkpoints_a_loop
 from jaxfuse._graph.load import DERIVED_CALL, OUR_CALL
 from jaxfuse._graph.primitives import is_contraction
@@ -73,7 +73,7 @@ def params_for(program: Program, options: Options, preview: bool = False) -> dic
     """`jaxpr` is for readers of a trace. With `preview`, it shows the merges that types allow."""
     shown = program.low.source
     if preview and options.policy != "measure" and not _suspended.get():
-        shown = _optimised(program.low, options, setting.from_types(program, options))
+        shown = _drafted(program.low, options, setting.from_types(program, options)).jaxpr
     return {"jaxpr": compat.closed(shown), "program": program, "options": options}
 
 
@@ -145,10 +145,15 @@ def _sets_layout(eqn: core.JaxprEqn) -> bool:
     return name_of(eqn) == "relayout" or (is_constraint and eqn.params["layout"] is not None)
 
 
-def _optimised(program: Program, options: Options, known: Setting) -> Jaxpr:
+def _drafted(program: Program, options: Options, known: Setting) -> Outcome:
     if known not in program.derived or options.policy == "measure":
-        program.derived[known] = optimise(program, options, known).jaxpr
+        program.derived[known] = draft(program, options, known)
     return program.derived[known]
+
+
+def _optimised(program: Program, options: Options, known: Setting) -> Jaxpr:
+    program.derived[known] = checked(program, options, known, _drafted(program, options, known))
+    return program.derived[known].jaxpr
 
 
 def _abstract_eval(*_: Any, program: Program, **__: Any) -> Any:
