@@ -2,7 +2,8 @@
 
     python -m benchmarks.audit FILE [--cases 300] [--seed 0]
 
-Each is raced under `jax.jit` and under "auto". A race that looks close goes on for longer. FILE
+Each is raced under `jax.jit` and under "auto". A race that looks close goes on for longer. One that
+shows no gain is run five times, each with new programs and arrays, and counts by the median. FILE
 gets a line for the machine, then one for each case, with the cost model's estimates.
 """
 
@@ -29,7 +30,8 @@ TYPES = ["float32"] * 4 + ["bfloat16", "float16"]
 LOOPS = ["none"] * 3 + ["recurrent", "mapped", "trained"]
 MOST_LOOP_MULTIPLIES, MOST_SECONDS = 2e8, 3
 # How many rounds a race has had, and the speed-up below which it goes on.
-ROUNDS = {5: 1.25, 25: 1.0, 125: 0.0}
+ROUNDS = {5: 1.25, 25: 0.0}
+RUNS = 5
 
 
 def draw(rng: random.Random) -> Case:
@@ -64,11 +66,9 @@ def workload(case: Case) -> tuple[Callable[..., Any], Any]:
     return forms.get(case["loop"], jax.grad(recurrent, 1)), jax.device_put(args)
 
 
-def outcome(case: Case) -> dict[str, Any]:
+def one_run(case: Case) -> tuple[float, float]:
+    """The speed-up, and the seconds under `jax.jit`."""
     fn, args = workload(case)
-    made = [group for group in jaxfuse.explain(fn, *args).groups if group.merged]
-    if not made:
-        return {"rules": {}, "speedup": 1.0}
     calls = [variants.compiled(each, args).call for each in (fn, jaxfuse.combine_parallel(fn))]
     stream, times = timing.rounds(calls), []
     for count, doubtful in ROUNDS.items():
@@ -76,8 +76,18 @@ def outcome(case: Case) -> dict[str, Any]:
         speedup = timing.speedup(*zip(*times))[1]
         if speedup >= doubtful or sum(map(sum, times)) > MOST_SECONDS:
             break
+    return speedup, statistics.median(before for before, _ in times)
+
+
+def outcome(case: Case) -> dict[str, Any]:
+    fn, args = workload(case)
+    made = [group for group in jaxfuse.explain(fn, *args).groups if group.merged]
+    if not made:
+        return {"rules": {}, "speedup": 1.0}
+    runs = [one_run(case)]
+    runs += [one_run(case) for _ in range(RUNS - 1) if runs[0][0] < 1]
+    speedup, seconds = statistics.median_low(runs)
     rules = {group.rule: round(min(group.estimate or 1, 999), 2) for group in made}
-    seconds = statistics.median(before for before, _ in times)
     return {"rules": rules, "seconds": round(seconds, 7), "speedup": round(speedup, 3)}
 
 

@@ -28,7 +28,7 @@ def bytes_at_stake(meter: Meter) -> int:
                 continue
             if eqn not in graph.as_written:
                 touched[x] = size
-            elif x not in touched:
+            elif x in eqn.outvars:
                 largest = max(largest, size)
     return sum(touched.values()) + largest
 
