@@ -29,7 +29,7 @@ def every_merge_wins():
 @contextlib.contextmanager
 def every_rewrite_wins():
     """At any size, and whatever its price."""
-    machine = dataclasses.replace(CPU, block_bytes=400)
+    machine = dataclasses.replace(CPU, block_bytes=400, least_saving=0)
     with (
         mock.patch.object(planner.Planner, "expects_gain", lambda *_: (True, "It is rigged.")),
         mock.patch.object(planner, "machine_for", lambda _: machine),

@@ -96,3 +96,23 @@ def test_wide_weights_are_packed_together_only_for_few_rows(rows, arrays):
     weights = [jnp.zeros((448, 448)) for _ in range(4)]
     plan = jaxfuse.prepack(lambda ws, x: [x @ w for w in ws], weights, shapes(rows, 448))
     assert len(plan.pack(weights)) == arrays
+
+
+@pytest.mark.parametrize(("rows", "merged"), [(8, False), (2048, True)])
+def test_a_call_that_would_save_only_microseconds_runs_as_written(rows, merged):
+    def heads(x, weights):
+        return [x @ w for w in weights]
+
+    args = random((rows, 64), [(64, 2)] * 12)
+    report = jaxfuse.explain(heads, *args)
+    assert (report.dots_after == 1) == merged
+    assert merged or "too little" in report.groups[0].reason
+    assert_same(jaxfuse.combine_parallel(heads)(*args), heads(*args))
+
+
+@pytest.mark.parametrize(("finish", "merged"), [(jnp.abs, True), (jnp.linalg.norm, False)])
+def test_dots_that_are_one_kernel_with_their_reductions_stay_apart(finish, merged):
+    def heads(x, weights):
+        return [finish(x @ w) for w in weights]
+
+    assert ("shared" in merged_rules(heads, shapes(4096, 32), [shapes(32, 2)] * 12)) == merged

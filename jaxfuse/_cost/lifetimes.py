@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import VERSION, Atom, aval, name_of
+from jaxfuse._cost.fusing import is_only_reduced
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._cost.work import TILE
 from jaxfuse._graph.builder import shape
@@ -126,7 +127,7 @@ class Lifetimes:
                 if maker is None or graph.reuse_of([x]) > 1:
                     continue
                 is_thinned = x in in_thin_dots and not _is_thin(eqn)
-                if _is_only_reduced(graph, eqn.outvars[0]) or (
+                if is_only_reduced(graph, eqn.outvars[0]) or (
                     is_thinned and not graph.is_given(way_back(graph, x)[0])
                 ):
                     first, last = self.level(graph, maker), self.level(graph, eqn)
@@ -156,7 +157,7 @@ class Lifetimes:
         if old in self._hoisted:
             return [self._hoisted[old]._replace(bytes=-_width(old))]
         eqn = graph.producer(old)
-        if eqn is None or not _stores(eqn) or _is_only_reduced(graph, old):
+        if eqn is None or not _stores(eqn) or is_only_reduced(graph, old):
             return []
         is_fused = all(user and name_of(user) in ELEMENTWISE for user in graph.users.get(old, ()))
         first = self.level(graph, eqn) + 2 * (is_cut and not is_fused)
@@ -172,14 +173,6 @@ def _stores(eqn: JaxprEqn) -> bool:
     """Whether its result gets memory of its own, and is not fused into whatever uses it."""
     name = name_of(eqn)
     return name not in LIGHT or name in JOINS or name in ("transpose", "gather")
-
-
-def _is_only_reduced(graph: Graph, result: Atom) -> bool:
-    """Such a dot may be one kernel with the reduction, and with what computes its operands."""
-    user = graph.sole_user(result)
-    while user and (name_of(user) in ELEMENTWISE or name_of(user) == "reshape"):
-        user = graph.sole_user(user.outvars[0])
-    return user is not None and name_of(user) in REDUCTIONS
 
 
 def _is_thin(eqn: JaxprEqn) -> bool:

@@ -1,7 +1,7 @@
 """Seconds per unit of each kind of work, by platform. `work.py` counts the units."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -15,14 +15,16 @@ class Machine:
     margin: float
     # The same, where the joins are made once for many steps. On a CPU, for one row only.
     prepaid_margin: float
-    # The same, for a merge in a type below 32 bits, which XLA:CPU converts around every copy.
-    narrow_margin: float = 1.0
+    # The same, for kinds of rewrite that the prices describe less well.
+    wider_margins: Mapping[str, float] = field(default_factory=dict)
     # Up to this size, XLA's DotMerger joins dots that share an operand.
     dot_merger_bytes: int = 0
     # Short dots run side by side on several threads, and a merged one may not. So a rewrite of them
     # must also halve their time or save this much; less, if its joins are prepaid.
     slack: float = 0.0
     prepaid_slack: float = 0.0
+    # Other kernels may wake other threads. The merges of a whole call must save more than that.
+    least_saving: float = 0.0
 
     def time(self, work: Mapping[str, float]) -> float:
         return sum(self.seconds.get(kind, 0) * amount for kind, amount in work.items())
@@ -74,11 +76,24 @@ CPU = Machine(
     },
     margin=1.2,
     prepaid_margin=1.03,
-    narrow_margin=1.6,
+    wider_margins={
+        # A sum over all steps reads its stored operands from far away.
+        "sunk": 1.35,
+        # Rows of zeros are added, and cut off again.
+        "padded": 1.5,
+        # A joined convolution may get a slower kernel.
+        "convolution": 1.5,
+        # XLA converts a type below 32 bits around every copy.
+        "narrow": 1.6,
+        "narrow_hoist": 2.5,
+        # As written, each dot is one kernel with its reduction, and stores no result.
+        "reduced": 3.5,
+    },
     block_bytes=4 * 2**20,
     is_cpu=True,
     slack=8e-5,
     prepaid_slack=1e-5,
+    least_saving=1e-4,
 )
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import display, failure
-from jaxfuse._base.compat import Jaxpr, aval
+from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options
 from jaxfuse._base.report import Group, Member
 from jaxfuse._base.rules import MERGES
-from jaxfuse._cost import describe
+from jaxfuse._cost import describe, margins
 from jaxfuse._cost.lifetimes import Lifetimes
 from jaxfuse._cost.machines import machine_for
 from jaxfuse._cost.memory import MemoryBudget
@@ -22,7 +22,6 @@ from jaxfuse._cost.stakes import bytes_at_stake
 from jaxfuse._cost.work import ANY_SIZES, Meter, Sizes
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph, Refusal
-from jaxfuse._graph.primitives import is_contraction
 
 Propose = Callable[[Sequence[JaxprEqn]], Proposal]
 # For an offer whose price nobody will read.
@@ -71,6 +70,7 @@ class Planner:
         self.blocks: set[Jaxpr] = set()
         # Whether a wrong guess at what XLA does could take the result past the bound on memory.
         self.doubts_memory = False
+        self._saving = 0.0
         self._meters: list[Meter] = []
         self._lifetimes = Lifetimes()
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
@@ -85,6 +85,11 @@ class Planner:
         """With every graph of a program that has changed."""
         at_stake = sum(bytes_at_stake(self._meters[0].within(graph)) for graph in graphs)
         self.doubts_memory = self.budget.is_in_doubt(at_stake)
+
+    @property
+    def gains_little(self) -> bool:
+        """Whether it has only rearranged the same work, to save less than a wait for a thread."""
+        return 0 < self._saving < self.machine.least_saving
 
     def seconds(self, jaxpr: Jaxpr) -> float:
         """A rough price of the whole program, once it is rewritten."""
@@ -221,7 +226,7 @@ class Planner:
     def expects_gain(self, offer: Offer) -> tuple[bool, str]:
         """The cost model's own answer."""
         expected, proposal = offer.estimate, offer.proposal
-        margin = self._margin(offer)
+        margin = margins.margin(self.machine, offer.members, proposal, expected)
         verdict = (
             f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         )
@@ -234,20 +239,6 @@ class Planner:
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."
         return True, f"{verdict}."
-
-    def _margin(self, offer: Offer) -> float:
-        expected, machine = offer.estimate, self.machine
-        if offer.proposal.riskless or expected.is_free:
-            return 1.0
-        is_sure = expected.is_prepaid and (expected.is_streamed or not machine.is_cpu)
-        margin = machine.prepaid_margin if is_sure else machine.margin
-        is_merge = len(offer.members) > 1 or offer.proposal.loop is not None
-        dots = filter(is_contraction, offer.members)
-        if is_merge and any(aval(eqn.invars[0]).dtype.itemsize < 4 for eqn in dots):
-            margin = max(margin, machine.narrow_margin)
-        slack = machine.prepaid_slack if expected.is_prepaid else machine.slack
-        doubt = slack * expected.contests / (expected.seconds_after or math.inf)
-        return max(margin, 1 + min(1, doubt))
 
     def _decide(self, graph: Graph, rule: str, offer: Offer) -> tuple[bool, str]:
         policy = self.options.policy
@@ -273,6 +264,11 @@ class Planner:
         if merged and (shortage := self.reserve_memory(graph, rule, offer, answer is not None)):
             merged, reason = False, f"{reason[:-1]}, but {shortage}."
         expected = offer.estimate
+        is_other_work = rule not in MERGES and (rule != "layout" or expected.speedup >= 2)
+        if merged and is_other_work:
+            self._saving = math.inf
+        elif merged and not (offer.proposal.loop and offer.proposal.riskless):
+            self._saving += expected.saving * graph.runs
         self.decisions.append(
             Decision(name, kind, merged, expected.seconds_before, expected.speedup)
         )

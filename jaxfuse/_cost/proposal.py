@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Dim, name_of
+from jaxfuse._cost.fusing import is_only_reduced
 from jaxfuse._cost.work import IN_PLACE_ROWS, Meter, is_pointwise
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.loop import Loop
@@ -32,6 +33,8 @@ class Proposal:
     riskless: bool = False
     # Whether it needs the full margin in any case, since it shares no operand between dots.
     is_doubtful: bool = False
+    # Which of a machine's wider margins it must reach.
+    doubts: Sequence[str] = ()
     # Whether XLA fuses its light operations, so that they need no launch of their own.
     is_one_pass: bool = False
     # Whether its memory has been counted already.
@@ -62,6 +65,8 @@ class Estimate:
     contests: int = 0
     # Whether its dots have one row, so that their time is that of reading their weights.
     is_streamed: bool = False
+    # Whether its members are dots whose results are only reduced.
+    is_reduced: bool = False
 
     @property
     def speedup(self) -> float:
@@ -134,6 +139,10 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         all(graph.reuse_of(eqn.invars) > 1 for eqn in members),
         repeats * is_contested,
         all(n == 1 for n in rows.values()),
+        all(
+            name_of(eqn) == "dot_general" and is_only_reduced(home, eqn.outvars[0])
+            for eqn in members
+        ),
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,11 +10,12 @@ from jax import lax
 from jaxfuse._base import compat, display, failure
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options, disabled
-from jaxfuse._base.report import Report
+from jaxfuse._base.report import Group, Report
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine import dispatch, memory_check, tuning
 from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting, rewrite
+from jaxfuse._graph.load import is_unpacking
 from jaxfuse._graph.primitives import is_contraction
 
 
@@ -58,14 +60,14 @@ def checked(program: Program, options: Options, setting: Setting, outcome: Outco
             " on memory: it runs as written. With `rules=`, you can leave some of them out."
         )
         reason = "Together with the other rewrites, it needs too much memory."
-        groups = [
-            dataclasses.replace(group, merged=False, reason=reason, saving=0.0)
-            if group.merged
-            else group
-            for group in outcome.groups
-        ]
-        return Outcome(program.source, groups, [note])
+        return _undone(program, outcome.groups, reason, [note])
     return Outcome(program.source, notes=[failure.note(options)])
+
+
+def _undone(program: Program, groups: Sequence[Group], reason: str, notes: list[str]) -> Outcome:
+    changes: dict[str, Any] = {"merged": False, "reason": reason, "saving": 0.0}
+    kept = [dataclasses.replace(group, **changes) if group.merged else group for group in groups]
+    return Outcome(program.source, kept, notes)
 
 
 def report_on(program: Program, outcome: Outcome) -> Report:
@@ -97,9 +99,24 @@ def _for_one_platform(
         planner = Planner(options, setting.platforms[0], sizes, answers, explaining)
         plans.append((planner, rewrite(program.source, setting, planner)))
     groups = [group for planner, _ in plans for group in planner.groups]
+    if not answers and not options.forced and _gains_little(program, setting, plans[0][0]):
+        return _undone(program, groups, "The whole call would gain too little to be sure.", notes)
     seconds = sum(planner.seconds(jaxpr) for planner, jaxpr in plans if explaining)
     needs_check = any(planner.doubts_memory for planner, _ in plans)
     return Outcome(dispatch.choose_when_run(program, plans), groups, notes, seconds, needs_check)
+
+
+def _gains_little(program: Program, setting: Setting, planner: Planner) -> bool:
+    """A symbolic size may be any size, and packed weights are slower if they are taken apart."""
+    if (
+        not planner.gains_little
+        or setting.devices > 1
+        or compat.contains(program.source, is_unpacking)
+    ):
+        return False
+    return not any(
+        map(jax.export.is_symbolic_dim, (n for x in program.source.invars for n in x.aval.shape))
+    )
 
 
 def _for_each_platform(program: Program, options: Options, setting: Setting) -> Outcome:

@@ -21,6 +21,8 @@ from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import hoist_steps, hoist_sums, hoist_tails, joining
 
 LEAST_STEPS = 4
+# A block's hoists gain less than those of the whole loop, and may then not be made.
+SURE_SHARE = 0.6
 
 
 def apply(loop: Loop, planner: Planner) -> None:
@@ -46,7 +48,7 @@ def apply(loop: Loop, planner: Planner) -> None:
     most = int(steps * block_bytes / max(needed, sliced))
     if most >= LEAST_STEPS:
         size = next((n for n in range(most, most // 2, -1) if steps % n == 0), most)
-        credit = sum(saving for saving, _ in scouted.values())
+        credit = SURE_SHARE * sum(saving for saving, _ in scouted.values())
         propose = functools.partial(_propose, loop, planner, size, credit)
         if offer := planner.choose(loop.outer, "blocks", [[loop.eqn]], propose):
             added = loop.outer.added_for(offer.proposal.replacements.values())

@@ -120,7 +120,9 @@ def _sink(
         result = write_sum(build, [*start, added], aval(carry.final).dtype)
         entries = joining.elements(planner, first.value) * planner.sizes[0](loop.steps)
         credit = planner.machine.time({"accumulate": entries})
-        return Proposal({carry.final: result}, found.additions, loop, credit=credit)
+        return Proposal(
+            {carry.final: result}, found.additions, loop, doubts=["sunk"], credit=credit
+        )
 
     question = f"sink {id(carry)}"
     if offer := planner.choose(loop.outer, "hoist", [members], propose, loop.body, question):
@@ -142,15 +144,10 @@ def _for_all_steps(loop: Loop, build: Builder, terms: Sequence[Term]) -> list[Op
         if term.negative != terms[0].negative:
             pair[0] = pair[0].holding(build.apply(lax.neg, pair[0].value))
         pairs.append(pair)
-    if len(pairs) == 1:
-        return [_without_single_sums(build, x) for x in pairs[0]]
-    return [_side_by_side(build, column) for column in zip(*pairs)]
-
-
-def _without_single_sums(build: Builder, x: Operand) -> Operand:
-    """XLA copies an operand that is summed over the steps and over an axis of size 1."""
-    is_single = all(size == 1 for size in x.sizes(x.summed[1:]))
-    return x.arranged(build, x.storage_order, ["summed"]) if is_single and x.summed[1:] else x
+    pair = pairs[0] if len(pairs) == 1 else [_side_by_side(build, column) for column in zip(*pairs)]
+    is_whole = all(build.graph.shards(x.value, axis) == 1 for x in pair for axis in x.summed)
+    # XLA may copy an operand that is summed over several axes.
+    return [x.arranged(build, x.storage_order, ["summed"]) if is_whole else x for x in pair]
 
 
 def _as_channels(loop: Loop, build: Builder, x: Operand) -> Operand:

@@ -44,14 +44,15 @@ def _propose(graph: Graph, steps: Sequence[JaxprEqn], members: Sequence[JaxprEqn
     product = op.emit(build, *op.operands, dtype=wide)
     for form in product, *_on_matrices(build, op, wide):
         if widening.widened_weight(graph, Contraction.of(graph.source(form))) is None:
-            return Proposal({op.result: build.reshape(build.cast(form, dtype), shape(op.result))})
+            result = build.reshape(build.cast(form, dtype), shape(op.result))
+            return Proposal({op.result: result}, doubts=["narrow"])
     rows, weight = sorted(op.operands, key=lambda operand: entries(operand.value))
     eqns = [*steps, graph.source(product)]
     is_scaled = any(name_of(step) in ("mul", "div") for step in steps)
     if not is_scaled and dtype.itemsize <= 4 and can_splice(graph, op.eqn.invars):
         eqns[-1:] = _widened_by_all_threads(build, op, rows.value, weight.value)
     result = confining.in_a_branch(graph, eqns, rows.value)
-    return Proposal({op.result: build.cast(result, dtype)}, steps)
+    return Proposal({op.result: build.cast(result, dtype)}, steps, doubts=["narrow"])
 
 
 def _widened_by_all_threads(
