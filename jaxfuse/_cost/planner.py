@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
@@ -74,6 +74,7 @@ class Planner:
         self._meters: list[Meter] = []
         self._lifetimes = Lifetimes()
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
+        self._losses: set[Hashable] = set()
         self._counts: Counter[str] = Counter()
         self._scouted: dict[JaxprEqn, tuple[float, float]] | None = None
 
@@ -114,11 +115,15 @@ class Planner:
         members: Sequence[JaxprEqn],
         propose: Propose,
         weight: Callable[[JaxprEqn], int] | None = None,
+        price_key: Hashable = None,
     ) -> Sequence[JaxprEqn]:
         """Merge `members` if the policy agrees, and return those that were merged.
 
         With a `weight`, the cost model may also merge the light members without the heavy ones.
+        Groups with one `price_key` have one price, so a sure loss is built only once.
         """
+        if price_key in self._losses:
+            return ()
         least = self.options.min_branches
         if len(members) < least:
             if len(members) > 1:
@@ -129,8 +134,13 @@ class Planner:
         choices = [members]
         if weight and not self.options.forced:
             choices += [part for part in _lighter_parts(members, weight) if len(part) >= least]
-        offer = self.choose(graph, rule, choices, propose)
-        return self.carry_out(graph, offer) if offer else ()
+        count = len(self.decisions)
+        if offer := self.choose(graph, rule, choices, propose):
+            return self.carry_out(graph, offer)
+        is_loss = max((each.speedup for each in self.decisions[count:]), default=1) < 1
+        if price_key and is_loss and self.options.policy == "auto" and not self.explaining:
+            self._losses.add(price_key)
+        return ()
 
     def rewrite(
         self, graph: Graph, rule: str, members: Sequence[JaxprEqn], propose: Propose

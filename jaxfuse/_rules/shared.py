@@ -1,17 +1,18 @@
 """The "shared" rule: dots or convolutions with an operand in common become one, plus a split."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import Atom
+from jaxfuse._base.compat import Atom, aval
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
 from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.primitives import ELEMENTWISE
 from jaxfuse._graph.schedule import buckets_by_key
 from jaxfuse._rules import joining
 from jaxfuse._rules.epilogue import sweep_with_epilogues
@@ -80,9 +81,24 @@ class _Pass:
         def weight(eqn: JaxprEqn) -> int:
             return joining.elements(self.planner, own[eqn])
 
-        merged = self.planner.merge(self.graph, "shared", ready, propose, weight)
+        merged = self.planner.merge(
+            self.graph, "shared", ready, propose, weight, self._price_key(key, own)
+        )
         self.merged.update(merged)
         return merged
+
+    def _price_key(self, key: Key, own: Mapping[JaxprEqn, Atom]) -> Hashable:
+        """Equal in repeated layers, where each has plain inputs of its own for weights."""
+        graph, shared = self.graph, key.operand
+        is_plain = all(graph.sole_user(x) and not graph.producer(x) for x in own.values())
+        is_computed = graph.viewed(shared) is shared and graph.producer(shared, *ELEMENTWISE)
+        if not is_plain or not is_computed or graph.mesh is not None:
+            return None
+        members = (
+            (self.sides[eqn, key], aval(x), graph.reuse_of([x]), *eqn.params.values())
+            for eqn, x in own.items()
+        )
+        return graph, aval(shared), graph.reuse_of([shared]), *key[1:], *members
 
     def _is_for_dot_merger(self, members: Sequence[JaxprEqn]) -> bool:
         sizes = (4 * joining.elements(self.planner, *e.invars, *e.outvars) for e in members)
