@@ -41,5 +41,4 @@ def _is_read_in_place(graph: Graph, eqn: JaxprEqn, x: Atom) -> bool:
         return True
     lhs, rhs = Contraction.of(eqn).operands
     own, other, last = (lhs, rhs, "summed") if x is lhs.value else (rhs, lhs, "free")
-    meets_a_vector = all(size == 1 for size in other.sizes(other.free))
-    return own.is_in_order and (meets_a_vector or own.storage_order[-1] == last)
+    return own.is_in_order and (other.is_vector or own.storage_order[-1] == last)

@@ -10,7 +10,6 @@ from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
-from jaxfuse._graph.load import FUSED_ENTRIES
 from jaxfuse._graph.primitives import CUTS
 from jaxfuse._graph.weights import way_back
 
@@ -39,8 +38,7 @@ def widened_weight(graph: Graph, op: Contraction) -> Weight | None:
     if aval(value).dtype.itemsize >= 4 or not isinstance(value, Var):
         return None
     rows = math.prod(other.sizes(other.free))
-    is_turned = own.storage_order[-1] == "summed" or "transpose" in map(name_of, steps)
-    is_fused = rows == 1 and is_turned and elements >= FUSED_ENTRIES
+    is_fused = rows == 1 and "transpose" in map(name_of, steps)
     if is_fused or _has_kernel(op, has_one_row=rows == 1):
         return None
     users = (user for user in graph.users.get(value, ()) if user)

@@ -144,7 +144,7 @@ class Meter:
             return self._transpose(eqn.invars[0], eqn.params["permutation"])
         if name == "cond":
             # Only rules make the branches that get priced, and they expect the last to be taken.
-            return self._body(eqn.params["branches"][-1], 1)
+            return self._body(eqn.params["branches"][-1], 1, is_fused=True)
         if name == "scan":
             return self._scan(eqn)
         if bodies := bodies_of(eqn):
@@ -191,8 +191,8 @@ class Meter:
             self._footprints[key] = sum(4 * each.elements // each.readers for each in weights)
         share, footprint = weight.elements / weight.readers, self._footprints[key]
         if footprint <= LAST_CACHE_BYTES and 1 < self.graph.reuse_of([weight.stored]) < math.inf:
-            # XLA may widen a loop's constant once, and then it stays in the cache.
-            return ()
+            # XLA may widen and turn a loop's constant once, and then it stays in the cache.
+            return (("turned_stream", 0),)
         # A loop's temporary memory is mapped once for all its steps.
         is_mapped = footprint > MAPPED_BYTES and not self.graph.is_nested
         return (

@@ -26,6 +26,11 @@ class Operand(NamedTuple):
         return tuple(shape(self.value)[axis] for axis in axes)
 
     @property
+    def is_vector(self) -> bool:
+        """Whether it has only one row, in each member of its batch."""
+        return all(size == 1 for size in self.sizes(self.free))
+
+    @property
     def roles(self) -> tuple[tuple[int, ...], ...]:
         return self.batch, self.summed, self.free
 

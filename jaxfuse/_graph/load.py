@@ -15,7 +15,7 @@ from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._graph.builder import Builder, entries
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
 from jaxfuse._graph.graph import Fact, Graph, Refusal
-from jaxfuse._graph.primitives import CONTRACTIONS, IDENTITIES, VIEWS
+from jaxfuse._graph.primitives import CONTRACTIONS, ELEMENTWISE, IDENTITIES, VIEWS
 from jaxfuse._graph.weights import way_back
 
 OUR_CALL, DERIVED_CALL = "combine_parallel", "combine_parallel_derived"
@@ -23,6 +23,8 @@ OUR_CALL, DERIVED_CALL = "combine_parallel", "combine_parallel_derived"
 SMALL_BODY = 24
 # From this size, XLA:CPU does some products in a fused loop, if they stand as they are written.
 FUSED_ENTRIES = 2**22
+# It does so for a vector of fewer entries. An eighth of a huge weight is 16 MiB in float32.
+FUSED_DEPTH, HUGE_ENTRIES = 4096, 2**25
 
 
 @dataclass(frozen=True)
@@ -192,7 +194,7 @@ def fold_transposes(graph: Graph) -> None:
     for eqn in dots:
         graph.refresh(eqn)
         dot = Contraction.of(eqn)
-        if not dot.mergeable or eqn in kept or _is_large_narrow_head(graph, dot):
+        if not dot.mergeable or eqn in kept or _is_widened_as_read(graph, dot):
             continue
         lhs, rhs = (_before_transpose(Builder(graph, eqn), operand) for operand in dot.operands)
         result, user = dot.result, graph.sole_user(dot.result)
@@ -217,17 +219,24 @@ def _large_outer_products(dots: Sequence[JaxprEqn]) -> set[JaxprEqn]:
     return found if is_large else set()
 
 
-def _is_large_narrow_head(graph: Graph, dot: Contraction) -> bool:
-    """With its transpose, XLA:CPU reads such a weight in a fused loop. Without, it may widen it.
+def _is_widened_as_read(graph: Graph, dot: Contraction) -> bool:
+    """With its transpose, XLA:CPU reads a narrow weight in a fused loop. Without, it widens it.
 
+    That loop is not always fast, but for a huge weight any other form needs too much memory.
     A loop's constant is widened before the loop either way, and its transpose would be a copy more.
     `prepack` would take the transpose for an order to store the weight in.
     """
     rows, weight = dot.operands
-    is_large = entries(weight.value, symbolic=1) >= FUSED_ENTRIES
-    is_vector = all(size == 1 for size in rows.sizes(rows.free))
-    is_narrow = compat.aval(way_back(graph, weight.value)[0]).dtype.itemsize < 4
-    return is_large and is_vector and is_narrow and graph.reuse_of([weight.value]) == 1
+    if not rows.is_vector or graph.reuse_of([weight.value]) > 1:
+        return False
+    stored, steps = way_back(graph, weight.value)
+    if compat.aval(stored).dtype.itemsize >= 4:
+        return False
+    is_scaled = any(name_of(step) in ELEMENTWISE - {"convert_element_type"} for step in steps)
+    is_reshaped = len(rows.free) > 1 and compat.aval(rows.value).dtype.itemsize < 4
+    is_fast = compat.VERSION < (0, 11) or (compat.VERSION >= (0, 12) and not is_scaled)
+    is_fast &= entries(rows.value, symbolic=1) < FUSED_DEPTH and not is_reshaped
+    return is_fast or entries(weight.value, symbolic=1) > HUGE_ENTRIES
 
 
 def _before_transpose(build: Builder, operand: Operand) -> Operand:

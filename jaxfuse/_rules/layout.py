@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
+from jaxfuse._cost.widening import widened_weight
 from jaxfuse._cost.work import TILE
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
@@ -70,6 +71,7 @@ def _is_candidate(graph: Graph, planner: Planner, op: Contraction) -> bool:
     # For narrow types XLA has other kernels, and would widen a weight that goes first.
     dtypes = [aval(x).dtype for x in op.eqn.invars]
     is_real = all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 4 for dtype in dtypes)
+    is_real &= not (op.operands[0].is_vector and widened_weight(graph, op))
     return lopsided and is_ready and is_real and graph.mesh is None and not op.is_sharded(graph)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost import widening
 from jaxfuse._cost.planner import Planner
@@ -21,7 +21,7 @@ from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.splice import can_splice, splice
-from jaxfuse._rules import confining, joining
+from jaxfuse._rules import confining, joining, strips
 
 
 def apply(graph: Graph, planner: Planner) -> None:
@@ -40,19 +40,32 @@ def _propose(graph: Graph, steps: Sequence[JaxprEqn], members: Sequence[JaxprEqn
     graph.refresh(members[0])
     op, build = Contraction.of(members[0]), Builder(graph, members[0])
     dtype = aval(op.result).dtype
+    rows, weight = sorted(op.operands, key=lambda operand: entries(operand.value))
+    if (in_strips := strips.product(build, op, steps)) is not None:
+        result = confining.in_a_branch(graph, _from_operands(graph, in_strips, steps), rows.value)
+        return Proposal(
+            {op.result: build.cast(result, dtype)}, steps, doubts=["narrow"], is_one_pass=True
+        )
     wide = jnp.dtype(jnp.float32) if dtype.itemsize < 4 else None
     product = op.emit(build, *op.operands, dtype=wide)
     for form in product, *_on_matrices(build, op, wide):
         if widening.widened_weight(graph, Contraction.of(graph.source(form))) is None:
             result = build.reshape(build.cast(form, dtype), shape(op.result))
             return Proposal({op.result: result}, doubts=["narrow"])
-    rows, weight = sorted(op.operands, key=lambda operand: entries(operand.value))
     eqns = [*steps, graph.source(product)]
     is_scaled = any(name_of(step) in ("mul", "div") for step in steps)
     if not is_scaled and dtype.itemsize <= 4 and can_splice(graph, op.eqn.invars):
         eqns[-1:] = _widened_by_all_threads(build, op, rows.value, weight.value)
     result = confining.in_a_branch(graph, eqns, rows.value)
     return Proposal({op.result: build.cast(result, dtype)}, steps, doubts=["narrow"])
+
+
+def _from_operands(graph: Graph, result: Atom, steps: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """The new equations that lead to `result`, and those of `steps` that it still needs."""
+    added = graph.added_for([result])
+    used = {x for eqn in added for x in eqn.invars if isinstance(x, Var)}
+    last = max((index for index, step in enumerate(steps) if step.outvars[0] in used), default=-1)
+    return [*steps[: last + 1], *added]
 
 
 def _widened_by_all_threads(

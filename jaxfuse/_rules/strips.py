@@ -1,0 +1,96 @@
+"""A vector times a narrow weight, as a sum of strips of the weight, each scaled by its part of it.
+
+XLA:CPU makes one loop of that, on all threads, which widens each entry as it reads it. What is left
+to store and to add up is the size of one strip.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base.sequences import with_item
+from jaxfuse._graph.builder import Builder, entries, shape
+from jaxfuse._graph.contraction import Contraction, Operand
+from jaxfuse._graph.splice import can_splice, splice
+from jaxfuse._rules import along
+
+# The best first. From 16 strips, XLA no longer fuses them all.
+COUNTS = (8, 9, 10, 7, 6, 11, 12, 5, 13, 4)
+WIDE = jnp.dtype(jnp.float32)
+
+
+def product(build: Builder, op: Contraction, steps: Sequence[JaxprEqn]) -> Atom | None:
+    """The result of `op` in float32, if it has this form. `steps` make its weight."""
+    vector, weight = sorted(op.operands, key=lambda operand: entries(operand.value))
+    is_plain = op.is_symmetric and can_splice(build.graph, op.eqn.invars) and not weight.batch
+    fits = vector.is_vector and weight.is_in_order and aval(op.result).dtype.itemsize <= 4
+    if not is_plain or not fits:
+        return None
+    summed, partners = zip(*sorted(zip(weight.summed, vector.summed)))
+    depths = weight.sizes(summed)
+    cuts = ((i, depth // n) for i, depth in enumerate(depths) for n in COUNTS if depth % n == 0)
+    index, size = next(cuts, (0, 0))
+    if not size:
+        return None
+    in_order = build.transpose(vector.value, [*partners, *vector.free])
+    factors = build.cast(build.reshape(in_order, depths), WIDE)
+    # Casts and scales are applied to each strip, since XLA may not fuse them into several.
+    found = along.region(build.graph, weight.value, summed[index], steps.__contains__)
+    region = {_without_bfloat16(eqn): axes for eqn, axes in reversed(found.items())}
+    whole: dict[Atom, Atom] = {}
+
+    def widened(x: Atom) -> Atom:
+        x = whole.get(x, x) if isinstance(x, Var) else x
+        return build.cast(x, WIDE) if aval(x).dtype == jnp.bfloat16 else x
+
+    # A reshape, as of groups that have a scale each, can only come before the cut.
+    for step in (_without_bfloat16(step) for step in steps if step not in found):
+        whole[step.outvars[0]] = build.emit(
+            step.primitive, *map(widened, step.invars), **step.params
+        )
+
+    def term(start: int) -> Atom:
+        def cut(x: Atom, axis: int | None) -> Atom:
+            if axis is None:
+                return widened(x)
+            return widened(*splice(build, _cut, whole.get(x, x), start=start, size=size, axis=axis))
+
+        made, value = along.on_a_part(build.graph, region, size, cut), weight.value
+        strip = made[value] if region and isinstance(value, Var) else cut(value, summed[index])
+        return splice(build, _scaled, strip, cut(factors, index), axes=summed)[0]
+
+    terms = map(term, range(0, depths[index], size))
+    total = functools.reduce(functools.partial(build.apply, lax.add), terms)
+    # Without the barrier, a library kernel takes the sum in, and has each strip widened for it.
+    total = build.emit(lax.optimization_barrier_p, total)
+    (ones,) = splice(build, _ones, sizes=with_item(depths, index, size))
+    sides = [
+        Operand(ones, (), tuple(range(len(summed))), ()),
+        Operand(total, (), summed, weight.free),
+    ]
+    is_turned = weight.storage_order[-1] == "summed"
+    result = op.emit(build, *(reversed(sides) if is_turned else sides), dtype=WIDE)
+    return build.reshape(result, shape(op.result))
+
+
+def _without_bfloat16(eqn: JaxprEqn) -> JaxprEqn:
+    """Before JAX 0.12, rounding to it takes ten times as long as all the rest."""
+    is_rounding = eqn.params.get("new_dtype", WIDE) == jnp.bfloat16
+    return eqn.replace(params=eqn.params | {"new_dtype": WIDE}) if is_rounding else eqn
+
+
+def _cut(x: jax.Array, *, start: int, size: int, axis: int) -> jax.Array:
+    return lax.slice_in_dim(x, start, start + size, axis=axis)
+
+
+def _scaled(strip: jax.Array, factors: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
+    wide = lax.convert_element_type(strip, WIDE)
+    return lax.mul(wide, lax.broadcast_in_dim(factors, strip.shape, axes))
+
+
+def _ones(*, sizes: tuple[int, ...]) -> jax.Array:
+    return lax.full(sizes, 1, WIDE)
