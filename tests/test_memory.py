@@ -166,11 +166,11 @@ def test_blocks_do_not_repeat_the_copies_that_xla_makes_in_a_body(steps):
     [lambda w: w.astype(float).T, lambda w: w.T.astype(float), lambda w: (w.astype(float) / 9).T],
     ids=["cast first", "cast last", "scaled"],
 )
-def test_a_tied_head_that_xla_widens_as_it_reads_is_left_as_written(turned, dtype):
+def test_a_huge_tied_head_that_xla_widens_as_it_reads_is_left_as_written(turned, dtype):
     def fn(x, table):
         return x @ turned(table)
 
-    args = jax.ShapeDtypeStruct((1, 512), jnp.float32), jax.ShapeDtypeStruct((49152, 512), dtype)
+    args = jax.ShapeDtypeStruct((1, 512), jnp.float32), jax.ShapeDtypeStruct((2**17, 512), dtype)
     fused = jaxfuse.combine_parallel(fn)
     assert not any(group.merged for group in jaxfuse.explain(fused, *args).groups)
     assert temp_bytes(fused, *args) < 2**20

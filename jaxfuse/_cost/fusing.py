@@ -16,5 +16,5 @@ def is_only_reduced(graph: Graph, result: Atom) -> bool:
 
 def _only_user(graph: Graph, value: Atom) -> JaxprEqn | None:
     """It may use the value twice, as a square does."""
-    users = graph.users.get(value, ()) if isinstance(value, Var) else ()
+    users = graph.users.get(value, []) if isinstance(value, Var) else []
     return users[0] if 0 < len(users) <= 2 and users[0] is users[-1] else None

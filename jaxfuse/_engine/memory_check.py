@@ -1,6 +1,7 @@
 """Ask the compiler whether a rewritten program keeps the bound on temporary memory."""
 
 import functools
+from typing import Any
 
 import jax
 from jaxfuse._base import compat
@@ -33,5 +34,5 @@ def excess(source: Jaxpr, rewritten: Jaxpr, setting: Setting) -> int:
 def _temporary_bytes(jaxpr: Jaxpr, setting: Setting) -> int:
     with trial.unnoticed():
         fn = jax.jit(functools.partial(compat.evaluate, jaxpr))
-        compiled = fn.lower(*trial.stand_ins_for(jaxpr, setting)).compile(_QUICKLY)
+        compiled: Any = fn.lower(*trial.stand_ins_for(jaxpr, setting)).compile(_QUICKLY)
     return compiled.memory_analysis().temp_size_in_bytes

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
@@ -26,6 +27,8 @@ from jaxfuse._graph.splice import can_splice, splice
 Labels = tuple[int, ...]
 # Only a large saving in multiplications is worth a check and a second form in the program.
 LEAST_SAVING = 2
+# XLA makes three kernels of a plain reduction, and one slower loop of a reduction of two arrays.
+ONE_PASS_ENTRIES = 2048
 
 
 class Chain(NamedTuple):
@@ -160,12 +163,30 @@ def _regrouped(*values: jax.Array, chain: Chain, names: Sequence[str]) -> jax.Ar
     if "base" in extras:
         base = contract(other, chain.other, extras["base"], chain.inner, chain.result)
         result = lax.add(base, result)
-    largest = lax.reduce_max(lax.abs(middle), range(middle.ndim))
-    has_digits = lax.gt(largest, lax.full_like(largest, jnp.finfo(middle.dtype).tiny ** 0.5))
-    is_sound = lax.bitwise_and(
-        has_digits, lax.reduce_and(lax.is_finite(result), range(result.ndim))
+    return lax.cond(_is_sound(middle, result), lambda: result, as_written)
+
+
+def _is_sound(middle: jax.Array, result: jax.Array) -> jax.Array:
+    """Whether `middle` has not vanished, and nothing has overflowed."""
+    least = lax.full_like(middle, jnp.finfo(middle.dtype).tiny ** 0.5)
+    has_digits, is_finite = lax.gt(lax.abs(middle), least), lax.is_finite(result)
+    size = max(middle.size, result.size)
+    if size > ONE_PASS_ENTRIES:
+        found = (
+            lax.reduce_or(has_digits, range(middle.ndim)),
+            lax.reduce_and(is_finite, range(result.ndim)),
+        )
+        return lax.bitwise_and(*found)
+    starts = np.False_, np.True_
+    flags = tuple(
+        lax.pad(lax.reshape(x, [x.size]), start, [(0, size - x.size, 0)])
+        for x, start in zip((has_digits, is_finite), starts)
     )
-    return lax.cond(is_sound, lambda: result, as_written)
+    return lax.bitwise_and(*lax.reduce(flags, starts, _any_and_all, [0]))
+
+
+def _any_and_all(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    return lax.bitwise_or(a[0], b[0]), lax.bitwise_and(a[1], b[1])
 
 
 def _contract(
@@ -175,7 +196,9 @@ def _contract(
     batch, summed = [n for n in common if n in result], [n for n in common if n not in result]
     made = [*batch, *(n for n in (*xs, *ys) if n not in common)]
     swapped = [*batch, *(n for n in (*ys, *xs) if n not in common)]
-    if made != swapped == list(result):
+    # XLA is slow where a vector meets the last axis of a matrix on its right.
+    is_turned = x.ndim == 1 < y.ndim and summed == [ys[-1]]
+    if swapped == list(result) and (made != swapped or is_turned):
         return _contract(y, ys, x, xs, result, precision)
     numbers: Any = [[[own.index(n) for n in axes] for own in (xs, ys)] for axes in (summed, batch)]
     product = lax.dot_general(x, y, numbers, precision)

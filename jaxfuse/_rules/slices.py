@@ -79,7 +79,9 @@ def _reading(loop: Loop, reader: JaxprEqn) -> Reading | None:
     values = [*([] if cut else [stored]), *(step.outvars[0] for step in steps)]
     is_alone = all(map(body.sole_user, values)) and entries(weight) >= widening.LEAST_ELEMENTS
     is_static = can_splice(loop.outer, [loop.outer.current((loop.consts | loop.xs)[stored])])
-    witness = next((x for x in reader.invars if x is not weight), weight)
+    # XLA knows that an integer equals itself, and would take the work out of its branch.
+    floats = (x for x in reader.invars if jnp.issubdtype(aval(x).dtype, jnp.inexact))
+    witness = next((x for x in floats if x is not weight and shape(x)), weight)
     if is_alone and is_static and witness is not weight and can_splice(body, reader.outvars):
         return Reading(stored, [*steps, reader], witness, entries(weight))
     return None
