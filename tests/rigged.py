@@ -19,6 +19,7 @@ def every_merge_wins():
     """Only dots take time, on any platform, and an export needs no unmerged form for huge sizes."""
     with (
         mock.patch.dict(CPU.seconds, dot=1.0, tiny_dot=1.0),
+        mock.patch.dict(CPU.wider_margins, clear=True),
         mock.patch.object(planner, "machine_for", lambda _: CPU),
         mock.patch.object(MemoryBudget, "spent", {}),
         mock.patch.object(timing, "rounds", _rounds),

@@ -31,7 +31,7 @@ class Machine:
 
 
 # Fitted by `python -m benchmarks.fit_cost_model`, on single float32 groups. Prices for types, loops
-# and mapped memory come from the suites, the slack from the audits, and "collective" is a guess.
+# and mapped memory come from the suites, the margins from the audits, and "collective" is a guess.
 CPU = Machine(
     {
         # Each launch, and each wait for other threads or devices.

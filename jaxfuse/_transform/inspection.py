@@ -13,7 +13,7 @@ REPORT_ATTRIBUTE = "_jaxfuse_report"
 def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Report what `combine_parallel` does to `fn(*args, **kwargs)`, and why.
 
-    It only traces, so `jax.ShapeDtypeStruct`s may stand in for arrays. A decorated function is
+    It runs nothing, so `jax.ShapeDtypeStruct`s may stand in for arrays. A decorated function is
     explained with its own options, and any other with the defaults. `explain(plan)` shows how a
     plan from `prepack` stores each weight.
 
