@@ -300,6 +300,12 @@ def test_a_vector_reads_a_narrow_weight_in_strips(name, dtype):
     assert "optimization_barrier" in jax.jit(rewritten("narrow", fn)).lower(*args).as_text()
 
 
+@pytest.mark.parametrize("setting", ["loop", "vmap"])
+def test_strips_under_a_transformation(setting):
+    x, w, scale = random((1, 24), (24, 20), (20,))
+    check("narrow", SETTINGS[setting](narrow), x, (8 * w).astype(jnp.int8), scale)
+
+
 def test_an_infinity_in_a_strip_reaches_only_its_own_column():
     x, w = random((1, 24), (24, 20), dtype=jnp.float16)
     w = w.at[5, 3].set(jnp.inf)

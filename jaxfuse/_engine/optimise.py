@@ -108,15 +108,11 @@ def _for_one_platform(
 
 def _gains_little(program: Program, setting: Setting, planner: Planner) -> bool:
     """A symbolic size may be any size, and packed weights are slower if they are taken apart."""
-    if (
-        not planner.gains_little
-        or setting.devices > 1
-        or compat.contains(program.source, is_unpacking)
-    ):
+    if not planner.gains_little or setting.devices > 1:
         return False
-    return not any(
-        map(jax.export.is_symbolic_dim, (n for x in program.source.invars for n in x.aval.shape))
-    )
+    dims = (dim for var in program.source.invars for dim in var.aval.shape)
+    is_symbolic = any(map(jax.export.is_symbolic_dim, dims))
+    return not is_symbolic and not compat.contains(program.source, is_unpacking)
 
 
 def _for_each_platform(program: Program, options: Options, setting: Setting) -> Outcome:

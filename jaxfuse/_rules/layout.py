@@ -47,9 +47,8 @@ def apply(graph: Graph, planner: Planner) -> None:
         is_few = isinstance(count, int) and count <= SURE_ROWS
         is_packed = graph.reuse_of([op.operands[1].value]) == math.inf
         is_sure = is_few and (is_packed or (not extra and _is_free_to_turn(graph, op)))
-        return Proposal(
-            {op.result: result}, riskless=is_sure, doubts=["padded"] * bool(extra and not is_sure)
-        )
+        doubts = ["padded"] if extra and not is_sure else []
+        return Proposal({op.result: result}, riskless=is_sure, doubts=doubts)
 
     for eqn in graph.of_kind(["dot_general"]):
         graph.refresh(eqn)
@@ -71,6 +70,7 @@ def _is_candidate(graph: Graph, planner: Planner, op: Contraction) -> bool:
     # For narrow types XLA has other kernels, and would widen a weight that goes first.
     dtypes = [aval(x).dtype for x in op.eqn.invars]
     is_real = all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 4 for dtype in dtypes)
+    # Turning such a weight would widen it, and "narrow" does better.
     is_real &= not (op.operands[0].is_vector and widened_weight(graph, op))
     return lopsided and is_ready and is_real and graph.mesh is None and not op.is_sharded(graph)
 

@@ -2,7 +2,7 @@
 
 XLA:CPU widens all such weights to float32 at the start, and so writes and reads a copy of the whole
 model. It has a kernel for bfloat16 if the result is float32. And it moves no work out of a branch,
-so any other weight is widened inside a branch that is always taken.
+so any other weight is widened inside a branch that is always taken: in strips, for one row.
 """
 
 import functools
