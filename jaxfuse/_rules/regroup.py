@@ -28,7 +28,7 @@ Labels = tuple[int, ...]
 # Only a large saving in multiplications is worth a check and a second form in the program.
 LEAST_SAVING = 2
 # XLA makes three kernels of a plain reduction, and one slower loop of a reduction of two arrays.
-ONE_PASS_ENTRIES = 2048
+ONE_PASS_ENTRIES = 1024
 
 
 class Chain(NamedTuple):
