@@ -65,7 +65,7 @@ class Estimate:
     contests: int = 0
     # Whether its dots have one row, so that their time is that of reading their weights.
     is_streamed: bool = False
-    # Whether its members are dots whose results are only reduced.
+    # Whether it merges dots whose results are only reduced.
     is_reduced: bool = False
 
     @property
@@ -129,6 +129,10 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     is_contested = proposal.is_doubtful if loop else len(members) > 1 or graph.runs == 1
     # With a mesh, the other threads are busy with the other devices.
     is_contested &= name_of(members[0]) in CONTRACTIONS and graph.mesh is None
+    is_reduced = loop is None and len(members) > 1
+    is_reduced = is_reduced and all(
+        name_of(eqn) == "dot_general" and is_only_reduced(graph, eqn.outvars[0]) for eqn in members
+    )
     return Estimate(
         before,
         after,
@@ -139,10 +143,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         all(graph.reuse_of(eqn.invars) > 1 for eqn in members),
         repeats * is_contested,
         all(n == 1 for n in rows.values()),
-        all(
-            name_of(eqn) == "dot_general" and is_only_reduced(home, eqn.outvars[0])
-            for eqn in members
-        ),
+        is_reduced,
     )
 
 

@@ -41,7 +41,7 @@ def _propose(graph: Graph, steps: Sequence[JaxprEqn], members: Sequence[JaxprEqn
     op, build = Contraction.of(members[0]), Builder(graph, members[0])
     dtype = aval(op.result).dtype
     rows, weight = sorted(op.operands, key=lambda operand: entries(operand.value))
-    if (in_strips := strips.product(build, op, steps)) is not None:
+    if (in_strips := strips.product(build, op, rows, weight, steps)) is not None:
         result = confining.in_a_branch(graph, _from_operands(graph, in_strips, steps), rows.value)
         return Proposal(
             {op.result: build.cast(result, dtype)}, steps, doubts=["narrow"], is_one_pass=True

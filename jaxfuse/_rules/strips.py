@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._base.sequences import with_item
-from jaxfuse._graph.builder import Builder, entries, shape
+from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
@@ -23,9 +23,10 @@ COUNTS = (8, 9, 10, 7, 6, 11, 12, 5, 13, 4)
 WIDE = jnp.dtype(jnp.float32)
 
 
-def product(build: Builder, op: Contraction, steps: Sequence[JaxprEqn]) -> Atom | None:
+def product(
+    build: Builder, op: Contraction, vector: Operand, weight: Operand, steps: Sequence[JaxprEqn]
+) -> Atom | None:
     """The result of `op` in float32, if it has this form. `steps` make its weight."""
-    vector, weight = sorted(op.operands, key=lambda operand: entries(operand.value))
     is_plain = op.is_symmetric and can_splice(build.graph, op.eqn.invars) and not weight.batch
     fits = vector.is_vector and weight.is_in_order and aval(op.result).dtype.itemsize <= 4
     if not is_plain or not fits:
