@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import re
 from unittest import mock
 
@@ -20,6 +21,7 @@ def every_merge_wins():
     with (
         mock.patch.dict(CPU.seconds, dot=1.0, tiny_dot=1.0),
         mock.patch.dict(CPU.wider_margins, clear=True),
+        mock.patch.dict(CPU.least_seconds, clear=True),
         mock.patch.object(planner, "machine_for", lambda _: CPU),
         mock.patch.object(MemoryBudget, "spent", {}),
         mock.patch.object(timing, "rounds", _rounds),
@@ -30,7 +32,7 @@ def every_merge_wins():
 @contextlib.contextmanager
 def every_rewrite_wins():
     """At any size, and whatever its price."""
-    machine = dataclasses.replace(CPU, block_bytes=400, least_saving=0)
+    machine = dataclasses.replace(CPU, block_bytes=400, least_saving=-math.inf)
     with (
         mock.patch.object(planner.Planner, "expects_gain", lambda *_: (True, "It is rigged.")),
         mock.patch.object(planner, "machine_for", lambda _: machine),

@@ -58,7 +58,7 @@ def test_a_vector_never_meets_a_transposed_weight_on_the_right():
     def head(x, embedding):
         return x @ embedding.T
 
-    args = random((1, 128), (512, 128))
+    args = random((1, 512), (1024, 512))
     assert merged_rules(head, *args) == {"layout"}
     assert_same(jaxfuse.combine_parallel(head)(*args), head(*args))
 
@@ -108,6 +108,41 @@ def test_a_call_that_would_save_only_microseconds_runs_as_written(rows, merged):
     assert (report.dots_after == 1) == merged
     assert merged or "too little" in report.groups[0].reason
     assert_same(jaxfuse.combine_parallel(heads)(*args), heads(*args))
+
+
+@pytest.mark.parametrize(("depth", "merged"), [(16, False), (512, True)])
+def test_saved_launches_do_not_pay_for_a_rewrite(depth, merged):
+    """XLA fuses small kernels, so a loop of them is far quicker than its launches suggest."""
+
+    def fn(weights, xs):
+        return lax.map(lambda x: sum(jnp.sum((x @ w) ** 2) for w in weights), xs)
+
+    assert bool(merged_rules(fn, [shapes(depth, depth)] * 3, shapes(256, 1, depth))) == merged
+
+
+@pytest.mark.parametrize(("dtype", "is_exchanged"), [("float32", True), ("bfloat16", False)])
+def test_a_dot_that_no_rule_touches_keeps_the_form_that_xla_would_give_it(dtype, is_exchanged):
+    def fn(x, weights, a, b):
+        return [x @ w for w in weights], (a @ b).T
+
+    args = random((4, 8), [(8, 3)] * 2, (5, 6), (6, 7))
+    args = jax.tree.map(lambda x: x.astype(dtype), args)
+    fused = jax.jit(jaxfuse.combine_parallel(fn, policy="always"))
+    counts = count_lowered(fused.lower(*args))
+    assert (dots_in(counts), counts["transpose"]) == (2, not is_exchanged)
+    assert_same(fused(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize(("dtype", "is_made"), [("float32", True), ("bfloat16", False)])
+def test_a_narrow_loop_stores_what_it_did_unless_much_is_saved(dtype, is_made):
+    def loss(w, xs):
+        def step(h, x):
+            return nn.sigmoid(h @ w) * jnp.tanh(x + h), None
+
+        return lax.scan(step, xs[0], xs)[0].sum()
+
+    args = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(64, 64), (100, 128, 64)])
+    assert ("recompute" in merged_rules(jax.grad(loss), *args)) == is_made
 
 
 @pytest.mark.parametrize(("finish", "merged"), [(jnp.abs, True), (jnp.linalg.norm, False)])

@@ -28,11 +28,11 @@ def reasons(fn, *args, **options):
     "wrap", [lambda f: f, fuse, lambda f: jax.jit(fuse(f)), lambda f: fuse(jax.jit(f))]
 )
 def test_a_group_names_its_members(wrap):
-    report = jaxfuse.explain(wrap(project), *shapes(1024, 512, 2, 3))
+    report = jaxfuse.explain(wrap(project), *shapes(4096, 512, 2, 3))
     (group,) = report.groups
     assert (report.dots_before, report.dots_after) == (2, 1)
     assert (group.rule, group.merged, group.copied_bytes) == ("shared", True, 512 * 5 * 4)
-    assert [member.shapes for member in group.members] == [((1024, 512), (512, n)) for n in (2, 3)]
+    assert [member.shapes for member in group.members] == [((4096, 512), (512, n)) for n in (2, 3)]
     assert group.members[1].paths == ("x", "params['w1']")
     assert group.members[0].source == f"{__file__}:{project.__code__.co_firstlineno + 1}"
     assert "params['w1'] [512,3]" in str(report)
@@ -82,7 +82,7 @@ def test_near_misses_say_what_kept_them_apart():
 
 
 def test_auto_leaves_a_wide_member_out_of_a_group_of_narrow_ones():
-    report = jaxfuse.explain(project, *shapes(64, 1024, 1024, *[2] * 12))
+    report = jaxfuse.explain(project, *shapes(128, 1024, 1024, *[2] * 12))
     assert report.dots_after == 2
     assert "The 1 largest stay apart" in report.groups[0].reason
 

@@ -8,6 +8,7 @@ import models
 import pytest
 from checks import assert_same, check_lowered, count_in_loops, fuse, random
 from counting import count_dots, count_lowered, dots_in
+from flax import linen as nn
 from jax import lax
 
 
@@ -29,8 +30,8 @@ def dots_per_step(fn, *args, **options):
 
 @pytest.mark.parametrize("policy", ["always", "auto"])
 def test_a_stock_lstm_has_one_dot_left_per_step(policy):
-    fn, args = models.inference(models.lstm("float32"))
-    assert dots_per_step(fn, *args, policy=policy) == 1
+    model, xs = nn.RNN(nn.LSTMCell(64)), random((2, 200, 32))[0]
+    assert dots_per_step(model.apply, model.init(jax.random.key(0), xs), xs, policy=policy) == 1
 
 
 @pytest.mark.parametrize(

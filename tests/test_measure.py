@@ -30,7 +30,7 @@ def project_args(rows=3):
 
 def narrow_heads():
     """A group that "auto" merges."""
-    return random((1024, 128), [(128, 2)] * 8)
+    return random((2048, 128), [(128, 2)] * 8)
 
 
 def measured(fn=project, **options):

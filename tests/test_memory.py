@@ -10,7 +10,7 @@ import pytest
 import rigged
 from checks import assert_same, random
 from jax import lax
-from jaxfuse._cost import memory
+from jaxfuse._cost import memory, planner
 from jaxfuse._engine import memory_check
 
 MIB = 2**20
@@ -197,7 +197,8 @@ def test_hoisted_steps_of_one_row_count_the_copy_that_xla_may_make():
         pytest.param(622395672, "map[4000](4 head)", id="a chain of hoisted dots"),
     ],
 )
-def test_what_xla_fuses_as_written_is_counted_once_it_is_stored(seed, text):
+def test_what_xla_fuses_as_written_is_counted_once_it_is_stored(seed, text, monkeypatch):
+    monkeypatch.setattr(planner.Planner, "gains_little", False)
     program = large_programs.Program(seed)
     assert text in str(program)
     fused = jaxfuse.combine_parallel(program.run)

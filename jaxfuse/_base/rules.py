@@ -16,15 +16,17 @@ class Rule(NamedTuple):
     is_merge: bool = False
     # Whether `prepack` looks at it to choose how weights are stored.
     packs: bool = False
+    # Whether it only rearranges the same work, as every merge does. A slight gain is then unsure.
+    rearranges: bool = False
 
 
 # In order of precedence.
 TABLE = (
-    Rule("recompute", "recompute", "first"),
+    Rule("recompute", "recompute", "first", rearranges=True),
     Rule("loops", "loops", "first", is_merge=True),
     Rule("unstack", "unstack", "instead"),
     Rule("unroll", "unroll", "instead"),
-    Rule("blocks", "blocks", "instead"),
+    Rule("blocks", "blocks", "instead", rearranges=True),
     Rule("select", "select"),
     Rule("regroup", "regroup"),
     Rule("gather", "gather"),
@@ -36,10 +38,10 @@ TABLE = (
     Rule("hoist", "hoist_sums", "before", is_merge=True),
     Rule("hoist", "hoist_steps", "before", is_merge=True),
     Rule("hoist", "hoist_tails", "before", is_merge=True),
-    Rule("recompute", "recompute_parts", "after"),
+    Rule("recompute", "recompute_parts", "after", rearranges=True),
     Rule("hoist", "hoist_constants", "after", is_merge=True),
     Rule("slices", "slices", "after"),
-    Rule("layout", "layout", packs=True),
+    Rule("layout", "layout", packs=True, rearranges=True),
     Rule("turn", "turn"),
     Rule("swap", "swap"),
     Rule("tiny", "tiny"),
@@ -49,3 +51,4 @@ TABLE = (
 )
 NAMES = tuple(dict.fromkeys(rule.name for rule in TABLE))
 MERGES = frozenset(rule.name for rule in TABLE if rule.is_merge)
+REARRANGING = MERGES | {rule.name for rule in TABLE if rule.rearranges}

@@ -1,7 +1,10 @@
 """Seconds per unit of each kind of work, by platform. `work.py` counts the units."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+
+from jaxfuse._base import compat
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,14 @@ class Machine:
     # must also halve their time or save this much; less, if its joins are prepaid.
     slack: float = 0.0
     prepaid_slack: float = 0.0
-    # Other kernels may wake other threads. The merges of a whole call must save more than that.
-    least_saving: float = 0.0
+    # What launches cost at best: XLA may fuse small kernels, or run them all on one thread.
+    least_seconds: Mapping[str, float] = field(default_factory=dict)
+    # Other kernels may wake other threads. At those prices, a whole call must save more than that.
+    least_saving: float = -math.inf
+
+    @property
+    def at_best(self) -> "Machine":
+        return replace(self, seconds={**self.seconds, **self.least_seconds})
 
     def time(self, work: Mapping[str, float]) -> float:
         return sum(self.seconds.get(kind, 0) * amount for kind, amount in work.items())
@@ -34,6 +43,7 @@ class Machine:
 # and mapped memory come from the suites, the margins from the audits, and "collective" is a guess.
 CPU = Machine(
     {
+        "second": 1.0,
         # Each launch, and each wait for other threads or devices.
         "kernel": 3.7e-06,
         "dot": 2.4e-06,
@@ -77,12 +87,14 @@ CPU = Machine(
     margin=1.2,
     prepaid_margin=1.03,
     wider_margins={
+        # Apart, dots need no copy, and run side by side.
+        "copying": 1.35,
         # A sum over all steps reads its stored operands from far away.
         "sunk": 1.35,
         # Rows of zeros are added, and cut off again.
         "padded": 1.5,
         # A joined convolution may get a slower kernel.
-        "convolution": 1.5,
+        "convolution": 1.5 if compat.VERSION >= (0, 12) else 2.5,
         # XLA converts a type below 32 bits around every copy.
         "narrow": 1.6,
         "narrow_hoist": 2.5,
@@ -93,7 +105,8 @@ CPU = Machine(
     is_cpu=True,
     slack=8e-5,
     prepaid_slack=1e-5,
-    least_saving=1e-4,
+    least_seconds={"kernel": 2e-7, "dot": 5e-7},
+    least_saving=2e-4,
 )
 
 
@@ -101,7 +114,7 @@ def _accelerator(launch: float, bytes_per_second: float, flops: float, margin: f
     entry = 4 / bytes_per_second
     # A dot is often two kernels: partial sums, and their total.
     seconds = {"kernel": launch, "dot": 1.5 * launch, "collective": 1e-5, "multiply": 2 / flops}
-    seconds |= dict.fromkeys(("read", "result", "elementwise"), entry)
+    seconds |= {"second": 1.0} | dict.fromkeys(("read", "result", "elementwise"), entry)
     seconds |= dict.fromkeys(("copy", "transpose", "wide_transpose", "accumulate"), 2 * entry)
     return Machine(seconds, is_cpu=False, block_bytes=16 * 2**20, margin=margin, prepaid_margin=1.0)
 

@@ -30,6 +30,7 @@ def _doubts(members: Sequence[JaxprEqn], proposal: Proposal, expected: Estimate)
     is_narrow = any(aval(eqn.invars[0]).dtype.itemsize < 4 for eqn in dots)
     is_merge = len(members) > 1 and proposal.loop is None
     holds = {
+        "copying": is_merge and expected.copied_bytes > 0 and not expected.is_prepaid,
         "narrow": is_narrow and is_merge,
         "narrow_hoist": is_narrow and proposal.loop is not None,
         "convolution": is_merge and name_of(members[0]) == "conv_general_dilated",

@@ -12,7 +12,7 @@ from jaxfuse._base import display, failure
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options
 from jaxfuse._base.report import Group, Member
-from jaxfuse._base.rules import MERGES
+from jaxfuse._base.rules import MERGES, REARRANGING
 from jaxfuse._cost import describe, margins
 from jaxfuse._cost.lifetimes import Lifetimes
 from jaxfuse._cost.machines import machine_for
@@ -47,6 +47,8 @@ class Offer:
     members: Sequence[JaxprEqn]
     proposal: Proposal
     estimate: Estimate
+    # What it saves if launches cost as little as they can.
+    sure_saving: float = 0.0
 
 
 class Planner:
@@ -70,7 +72,7 @@ class Planner:
         self.blocks: set[Jaxpr] = set()
         # Whether a wrong guess at what XLA does could take the result past the bound on memory.
         self.doubts_memory = False
-        self._saving = 0.0
+        self._sure_savings: list[float] = []
         self._meters: list[Meter] = []
         self._lifetimes = Lifetimes()
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
@@ -80,6 +82,8 @@ class Planner:
 
     def start(self, program: Graph) -> None:
         self._meters = [Meter(program, size, self.machine, program) for size in self.sizes]
+        at_best = self.machine.at_best
+        self._meters_at_best = [Meter(program, size, at_best, program) for size in self.sizes]
         self.budget = MemoryBudget(self._meters[0])
 
     def finish(self, graphs: Iterable[Graph]) -> None:
@@ -90,7 +94,7 @@ class Planner:
     @property
     def gains_little(self) -> bool:
         """Whether it has only rearranged the same work, to save less than a wait for a thread."""
-        return 0 < self._saving < self.machine.least_saving
+        return bool(self._sure_savings) and sum(self._sure_savings) < self.machine.least_saving
 
     def seconds(self, jaxpr: Jaxpr) -> float:
         """A rough price of the whole program, once it is rewritten."""
@@ -207,9 +211,16 @@ class Planner:
     def _priced(self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal) -> Offer:
         """With the least favourable estimate, where sizes are symbolic."""
         dims = [proposal.steps, *(dim for eqn in members for x in eqn.invars for dim in shape(x))]
-        meters = self._meters[:1] if all(type(dim) is int for dim in dims) else self._meters
-        first, *others = (estimate(meter.within(graph), members, proposal) for meter in meters)
-        return Offer(members, proposal, min([first, *others], key=lambda each: each.speedup))
+        count = 1 if all(type(dim) is int for dim in dims) else None
+
+        def least(meters: Sequence[Meter]) -> Estimate:
+            found = (estimate(meter.within(graph), members, proposal) for meter in meters[:count])
+            return min(found, key=lambda each: each.speedup)
+
+        expected = least(self._meters)
+        may_be_less = self.machine.least_seconds and expected.saving > 0
+        sure = least(self._meters_at_best) if may_be_less else expected
+        return Offer(members, proposal, expected, sure.saving)
 
     def reserve_memory(
         self, graph: Graph, rule: str, offer: Offer, was_measured: bool = False
@@ -248,6 +259,8 @@ class Planner:
             unmeasured = "" if self.machine.is_cpu else " on a platform that we have not measured"
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."
+        if offer.sure_saving < 0 and margin > 1:
+            return False, f"{verdict}; but it only saves launches, which may cost next to nothing."
         return True, f"{verdict}."
 
     def _decide(self, graph: Graph, rule: str, offer: Offer) -> tuple[bool, str]:
@@ -274,11 +287,9 @@ class Planner:
         if merged and (shortage := self.reserve_memory(graph, rule, offer, answer is not None)):
             merged, reason = False, f"{reason[:-1]}, but {shortage}."
         expected = offer.estimate
-        is_other_work = rule not in MERGES and (rule != "layout" or expected.speedup >= 2)
-        if merged and is_other_work:
-            self._saving = math.inf
-        elif merged and not (offer.proposal.loop and offer.proposal.riskless):
-            self._saving += expected.saving * graph.runs
+        if merged and not (offer.proposal.loop and offer.proposal.riskless):
+            saving = offer.sure_saving * graph.runs if rule in REARRANGING else math.inf
+            self._sure_savings.append(saving)
         self.decisions.append(
             Decision(name, kind, merged, expected.seconds_before, expected.speedup)
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Dim, name_of
@@ -41,8 +41,8 @@ class Proposal:
     is_reserved: bool = False
     # Whether XLA makes the same merge later, so that ours only opens the way for others.
     is_known_to_xla: bool = False
-    # Seconds that it saves elsewhere in the program.
-    credit: float = 0.0
+    # Work that it saves elsewhere in the program.
+    credit: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def steps(self) -> Dim:
@@ -85,7 +85,8 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     added = graph.added_for(proposal.replacements.values())
     removed = [*members, *proposal.also_removed]
     repeats = meter.size(proposal.steps)
-    before = proposal.credit + repeats * sum(map(meter.within(home).seconds, removed))
+    before = repeats * sum(map(meter.within(home).seconds, removed))
+    before += meter.machine.time(proposal.credit)
     if meter.machine.is_cpu:
         # XLA fuses the additions of a sum into one kernel.
         additions = sum(name_of(eqn) in ("add", "add_any", "sub") for eqn in proposal.also_removed)

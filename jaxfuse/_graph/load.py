@@ -197,18 +197,31 @@ def fold_transposes(graph: Graph) -> None:
         if not dot.mergeable or eqn in kept or _is_widened_as_read(graph, dot):
             continue
         lhs, rhs = (_before_transpose(Builder(graph, eqn), operand) for operand in dot.operands)
-        result, user = dot.result, graph.sole_user(dot.result)
-        swap = swapped_order(len(lhs.batch), len(lhs.free), len(rhs.free))
-        if user and dot.is_symmetric and tuple(user.params.get("permutation", [-1])) == swap:
-            lhs, rhs, result = rhs, lhs, user.outvars[0]
-            dot = dot.giving(result)
-        elif (lhs, rhs) == dot.operands:
+        result = dot.result
+        while turned := _swapped_result(graph, dot, result, lhs, rhs):
+            lhs, rhs, result = rhs, lhs, turned
+        if result is dot.result and (lhs, rhs) == dot.operands:
             continue
+        pattern = dot if result is dot.result else dot.giving(result)
         try:
-            graph.redirect({result: dot.emit(Builder(graph, eqn), lhs, rhs)})
+            graph.redirect({result: pattern.emit(Builder(graph, eqn), lhs, rhs)})
         except Refusal:
             continue
     graph.settle()
+
+
+def _swapped_result(
+    graph: Graph, dot: Contraction, result: Var, lhs: Operand, rhs: Operand
+) -> Var | None:
+    """The transpose that is all the use of `result`, if exchanging the operands gives the same.
+
+    XLA:CPU makes no such exchange in a narrow type, where the other order may be far slower.
+    """
+    user = graph.sole_user(result)
+    if user is None or not dot.is_symmetric or compat.aval(result).dtype.itemsize < 4:
+        return None
+    swap = swapped_order(len(lhs.batch), len(lhs.free), len(rhs.free))
+    return user.outvars[0] if tuple(user.params.get("permutation", [-1])) == swap else None
 
 
 def _large_outer_products(dots: Sequence[JaxprEqn]) -> set[JaxprEqn]:

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, made_to_vary, with_leading_axes
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
+from jaxfuse._cost.work import Work
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
@@ -48,7 +49,7 @@ def apply(loop: Loop, planner: Planner) -> None:
     most = int(steps * block_bytes / max(needed, sliced))
     if most >= LEAST_STEPS:
         size = next((n for n in range(most, most // 2, -1) if steps % n == 0), most)
-        credit = SURE_SHARE * sum(saving for saving, _ in scouted.values())
+        credit = {"second": SURE_SHARE * sum(saving for saving, _ in scouted.values())}
         propose = functools.partial(_propose, loop, planner, size, credit)
         if offer := planner.choose(loop.outer, "blocks", [[loop.eqn]], propose):
             added = loop.outer.added_for(offer.proposal.replacements.values())
@@ -57,7 +58,7 @@ def apply(loop: Loop, planner: Planner) -> None:
 
 
 def _propose(
-    whole: Loop, planner: Planner, size: int, credit: float, members: Sequence[JaxprEqn]
+    whole: Loop, planner: Planner, size: int, credit: Work, members: Sequence[JaxprEqn]
 ) -> Proposal:
     (eqn,), graph = members, whole.outer
     loop, build = Loop.opened(graph, eqn, planner.options), Builder(graph, eqn)

@@ -119,7 +119,7 @@ def _sink(
         build = Builder(loop.outer, found.additions[0])
         result = write_sum(build, [*start, added], aval(carry.final).dtype)
         entries = joining.elements(planner, first.value) * planner.sizes[0](loop.steps)
-        credit = planner.machine.time({"accumulate": entries})
+        credit = {"accumulate": entries}
         return Proposal(
             {carry.final: result}, found.additions, loop, doubts=["sunk"], credit=credit
         )

@@ -93,7 +93,7 @@ def _propose(graph: Graph, planner: Planner, chain: Chain, members: Sequence[Jax
     (result,) = splice(
         Builder(graph, last), _in_pieces, *operands, axis=axis, count=chain.pieces, **static
     )
-    credit = planner.machine.time({"mapped_byte": _bytes(chain.huge)}) / graph.runs
+    credit = {"mapped_byte": _bytes(chain.huge) / graph.runs}
     others = [eqn for eqn in chain.region if eqn not in members]
     return Proposal({last.outvars[0]: result}, others, credit=credit)
 

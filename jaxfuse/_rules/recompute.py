@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
@@ -143,7 +144,10 @@ def _propose(
     replacements = dict(zip((old for old, _ in kept), written)) | dict(
         zip(members[1].outvars, read)
     )
-    return Proposal(replacements, riskless=True)
+    # In a narrow type, what XLA fuses with the values that are left can cost more than is saved.
+    types = (aval(y).dtype for y in choice.passed)
+    is_narrow = any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in types)
+    return Proposal(replacements, riskless=True, doubts=["narrow"] * is_narrow)
 
 
 def _repeat(body: Graph, eqns: Sequence[JaxprEqn], values: dict[Var, Atom]) -> None:

@@ -33,5 +33,5 @@ def _propose(loop: Loop, planner: Planner, ys: list[Var], members: Sequence[Jaxp
     axis = 1 + eqn.params["axis" if is_cut else "dimension"]
     whole = loop.history(eqn.invars[0] if is_cut else eqn.outvars[0])
     pieces = Builder(loop.outer, eqn).split(whole, [shape(y)[axis] for y in ys], axis)
-    credit = planner.machine.time({"kernel": (len(ys) - 1) * planner.sizes[0](loop.steps)})
+    credit = {"kernel": (len(ys) - 1) * planner.sizes[0](loop.steps)}
     return Proposal(dict(zip(ys, pieces)), loop=loop, credit=credit, is_reserved=True)

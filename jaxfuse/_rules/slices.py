@@ -119,7 +119,7 @@ def _propose(
     saved["mapped_byte"] = 4 * count * is_mapped
     chain = [*chain[:-1], *confining.released(body, chain[-1])]
     result = confining.in_a_branch(body, chain, witness)
-    return Proposal({members[0].outvars[0]: result}, removed, credit=planner.machine.time(saved))
+    return Proposal({members[0].outvars[0]: result}, removed, credit=saved)
 
 
 def _numbers(*, count: int) -> jax.Array:
