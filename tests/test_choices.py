@@ -110,14 +110,14 @@ def test_a_call_that_would_save_only_microseconds_runs_as_written(rows, merged):
     assert_same(jaxfuse.combine_parallel(heads)(*args), heads(*args))
 
 
-@pytest.mark.parametrize(("depth", "merged"), [(16, False), (512, True)])
+@pytest.mark.parametrize(("depth", "merged"), [(8, False), (512, True)])
 def test_saved_launches_do_not_pay_for_a_rewrite(depth, merged):
     """XLA fuses small kernels, so a loop of them is far quicker than its launches suggest."""
 
     def fn(weights, xs):
         return lax.map(lambda x: sum(jnp.sum((x @ w) ** 2) for w in weights), xs)
 
-    assert bool(merged_rules(fn, [shapes(depth, depth)] * 3, shapes(256, 1, depth))) == merged
+    assert bool(merged_rules(fn, [shapes(depth, depth)] * 3, shapes(64, 1, depth))) == merged
 
 
 @pytest.mark.parametrize(("dtype", "is_exchanged"), [("float32", True), ("bfloat16", False)])
@@ -133,7 +133,7 @@ def test_a_dot_that_no_rule_touches_keeps_the_form_that_xla_would_give_it(dtype,
     assert_same(fused(*args), jax.jit(fn)(*args))
 
 
-@pytest.mark.parametrize(("dtype", "is_made"), [("float32", True), ("bfloat16", False)])
+@pytest.mark.parametrize(("dtype", "is_made"), [("float32", True), ("float16", False)])
 def test_a_narrow_loop_stores_what_it_did_unless_much_is_saved(dtype, is_made):
     def loss(w, xs):
         def step(h, x):
@@ -143,6 +143,22 @@ def test_a_narrow_loop_stores_what_it_did_unless_much_is_saved(dtype, is_made):
 
     args = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(64, 64), (100, 128, 64)])
     assert ("recompute" in merged_rules(jax.grad(loss), *args)) == is_made
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn"])
+def test_no_history_is_stored_where_each_step_would_convert_all_of_it(dtype):
+    def fn(w, head, h):
+        def step(h, _):
+            h = h @ w
+            return h, jnp.dot(h, head, preferred_element_type=jnp.float32)
+
+        return lax.scan(step, h, length=4000)[1]
+
+    sizes = (256, 256), (256, 8), (1, 256)
+    args = (jax.ShapeDtypeStruct(shape, dtype) for shape in sizes)
+    is_in_place = dtype == "float16" or (dtype == "bfloat16" and jax.__version_info__ >= (0, 11))
+    groups = [g for g in jaxfuse.explain(fn, *args).groups if g.rule == "hoist"]
+    assert (min(group.estimate for group in groups) > 1) == is_in_place
 
 
 @pytest.mark.parametrize(("finish", "merged"), [(jnp.abs, True), (jnp.linalg.norm, False)])

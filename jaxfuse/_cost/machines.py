@@ -75,6 +75,8 @@ CPU = Machine(
         "uncached_widen": 2e-10,
         # Each entry of a layer's weight that a loop has cut out too early to stay in the cache.
         "uncached_slice": 3e-10,
+        # Each entry of an array that is converted whole, for a slice to be written to it.
+        "recast": 5e-10,
         # Each byte of temporary memory, once there is too much for the allocator to keep.
         "mapped_byte": 5e-10,
         # Each entry of any other result.

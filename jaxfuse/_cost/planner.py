@@ -13,9 +13,10 @@ from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options
 from jaxfuse._base.report import Group, Member
 from jaxfuse._base.rules import MERGES, REARRANGING
-from jaxfuse._cost import describe, margins
+from jaxfuse._cost import describe
 from jaxfuse._cost.lifetimes import Lifetimes
 from jaxfuse._cost.machines import machine_for
+from jaxfuse._cost.margins import margins
 from jaxfuse._cost.memory import MemoryBudget
 from jaxfuse._cost.proposal import Estimate, Proposal, estimate
 from jaxfuse._cost.stakes import bytes_at_stake
@@ -47,8 +48,8 @@ class Offer:
     members: Sequence[JaxprEqn]
     proposal: Proposal
     estimate: Estimate
-    # What it saves if launches cost as little as they can.
-    sure_saving: float = 0.0
+    # The same, if launches cost as little as they can.
+    sure: Estimate
 
 
 class Planner:
@@ -205,7 +206,7 @@ class Planner:
         self, graph: Graph, rule: str, members: Sequence[JaxprEqn], proposal: Proposal
     ) -> Offer:
         if self.options.policy == "always" and rule in MERGES and not self.explaining:
-            return Offer(members, proposal, UNPRICED)
+            return Offer(members, proposal, UNPRICED, UNPRICED)
         return self._priced(graph, members, proposal)
 
     def _priced(self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal) -> Offer:
@@ -220,7 +221,7 @@ class Planner:
         expected = least(self._meters)
         may_be_less = self.machine.least_seconds and expected.saving > 0
         sure = least(self._meters_at_best) if may_be_less else expected
-        return Offer(members, proposal, expected, sure.saving)
+        return Offer(members, proposal, expected, sure)
 
     def reserve_memory(
         self, graph: Graph, rule: str, offer: Offer, was_measured: bool = False
@@ -247,7 +248,7 @@ class Planner:
     def expects_gain(self, offer: Offer) -> tuple[bool, str]:
         """The cost model's own answer."""
         expected, proposal = offer.estimate, offer.proposal
-        margin = margins.margin(self.machine, offer.members, proposal, expected)
+        margin, sure_margin = margins(self.machine, offer.members, proposal, expected)
         verdict = (
             f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         )
@@ -259,8 +260,8 @@ class Planner:
             unmeasured = "" if self.machine.is_cpu else " on a platform that we have not measured"
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."
-        if offer.sure_saving < 0 and margin > 1:
-            return False, f"{verdict}; but it only saves launches, which may cost next to nothing."
+        if offer.sure.speedup < sure_margin:
+            return False, f"{verdict}; but too much of that is launches, which XLA may fuse away."
         return True, f"{verdict}."
 
     def _decide(self, graph: Graph, rule: str, offer: Offer) -> tuple[bool, str]:
@@ -288,7 +289,7 @@ class Planner:
             merged, reason = False, f"{reason[:-1]}, but {shortage}."
         expected = offer.estimate
         if merged and not (offer.proposal.loop and offer.proposal.riskless):
-            saving = offer.sure_saving * graph.runs if rule in REARRANGING else math.inf
+            saving = offer.sure.saving * graph.runs if rule in REARRANGING else math.inf
             self._sure_savings.append(saving)
         self.decisions.append(
             Decision(name, kind, merged, expected.seconds_before, expected.speedup)

@@ -87,6 +87,11 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     repeats = meter.size(proposal.steps)
     before = repeats * sum(map(meter.within(home).seconds, removed))
     before += meter.machine.time(proposal.credit)
+    products = (eqn.outvars[0] for eqn in members if name_of(eqn) == "dot_general")
+    fused = [x for x in products if is_only_reduced(home, x)]
+    if meter.machine.is_cpu and loop:
+        # As written, these are never stored.
+        before -= repeats * meter.machine.time({"result": sum(map(meter.elements, fused))})
     if meter.machine.is_cpu:
         # XLA fuses the additions of a sum into one kernel.
         additions = sum(name_of(eqn) in ("add", "add_any", "sub") for eqn in proposal.also_removed)
@@ -99,8 +104,9 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     may_slow = is_pointwise(members[0]) or (is_sum and meter.is_kernel_gradient(members[0]))
     if meter.machine.is_cpu and len(members) > 1 and may_slow:
         after *= CONVOLUTION_DOUBT
-    stored = _stored(added, proposal)
-    after += meter.machine.time({"copy": sum(map(meter.elements, stored))})
+    written, read = _stored(added, proposal)
+    stored, recast = [*written, *read], repeats * meter.recast_by_updates(written)
+    after += meter.machine.time({"copy": sum(map(meter.elements, stored)), "recast": recast})
 
     joins = [eqn for eqn in added if name_of(eqn) in JOINS or name_of(eqn) == "transpose"]
     copies = [eqn for eqn in joins if graph.reuse_of(eqn.invars) < math.inf]
@@ -130,10 +136,6 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     is_contested = proposal.is_doubtful if loop else len(members) > 1 or graph.runs == 1
     # With a mesh, the other threads are busy with the other devices.
     is_contested &= name_of(members[0]) in CONTRACTIONS and graph.mesh is None
-    is_reduced = loop is None and len(members) > 1
-    is_reduced = is_reduced and all(
-        name_of(eqn) == "dot_general" and is_only_reduced(graph, eqn.outvars[0]) for eqn in members
-    )
     return Estimate(
         before,
         after,
@@ -144,14 +146,14 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         all(graph.reuse_of(eqn.invars) > 1 for eqn in members),
         repeats * is_contested,
         all(n == 1 for n in rows.values()),
-        is_reduced,
+        loop is None and len(fused) == len(members) > 1,
     )
 
 
-def _stored(added: Sequence[JaxprEqn], proposal: Proposal) -> list[Atom]:
-    """What a loop would newly write or read a slice of, at every step."""
+def _stored(added: Sequence[JaxprEqn], proposal: Proposal) -> tuple[list[Atom], list[Atom]]:
+    """What a loop would newly write a slice of at every step, and what it would read one of."""
     if proposal.loop is None:
-        return []
+        return [], []
     used = {x: None for eqn in added for x in eqn.invars if isinstance(x, Var)}
     fed = [new for old, new in proposal.replacements.items() if len(shape(new)) > len(shape(old))]
-    return [*(x for x in used if x in proposal.loop.histories), *fed]
+    return [x for x in used if x in proposal.loop.histories], fed

@@ -39,6 +39,8 @@ TINY_LEFT, TINY_RIGHT = (4096, 256) if compat.VERSION >= (0, 11) else (64, 0)
 FUSED_ON_ACCELERATORS = 256
 # With more channels than this in a group, a convolution is worth XLA's general kernel.
 DEPTHWISE_CHANNELS = 4
+# To write a slice in one of these types, XLA:CPU widens the whole array and narrows it again.
+NO_UPDATE_IN_PLACE = ("float8", "float4", *["bfloat16"] * (compat.VERSION < (0, 11)))
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,8 @@ class Meter:
             # The pieces are read in place by whatever uses them, unless that is a dot.
             return {"elementwise": elements}
         if name == "dynamic_update_slice":
-            return {"kernel": 1, "copy": self.elements(eqn.invars[1])}
+            recast = self.recast_by_updates(eqn.outvars)
+            return {"kernel": 1, "copy": self.elements(eqn.invars[1]), "recast": recast}
         if name == "transpose":
             return self._transpose(eqn.invars[0], eqn.params["permutation"])
         if name == "cond":
@@ -152,6 +155,11 @@ class Meter:
             return self._body(bodies[-1].jaxpr, runs, is_fused=True)
         return {"kernel": 1, "elementwise": elements}
 
+    def recast_by_updates(self, arrays: Iterable[Atom]) -> int:
+        """The entries that are converted when one slice is written to each array."""
+        types = ((x, str(getattr(aval(x), "dtype", None))) for x in arrays)
+        return sum(self.elements(x) for x, name in types if name.startswith(NO_UPDATE_IN_PLACE))
+
     def whole(self, jaxpr: Jaxpr) -> Work:
         return self._body(jaxpr, 1, is_fused=True, is_nested=False)
 
@@ -162,6 +170,7 @@ class Meter:
         sliced = [*eqn.invars[consts + carried :], *eqn.outvars[carried:]]
         work["kernel"] += steps * (carried + len(sliced))
         work["copy"] += sum(map(self.elements, sliced))
+        work["recast"] += steps * self.recast_by_updates(eqn.outvars[carried:])
         return work
 
     def _body(
