@@ -99,7 +99,7 @@ CPU = Machine(
         "convolution": 1.5 if compat.VERSION >= (0, 12) else 2.5,
         # XLA converts a type below 32 bits around every copy.
         "narrow": 1.6,
-        "narrow_hoist": 2.5,
+        "narrow_hoist": 4.0,
         # As written, each dot is one kernel with its reduction, and stores no result.
         "reduced": 3.5,
     },
