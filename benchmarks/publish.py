@@ -49,13 +49,11 @@ def both(key: str, form: str, row: Row) -> str:
 
 
 def means_table(results: Results) -> str:
-    names = [name for name in TITLES if name != "by_hand"]
-    lines = (
-        [suite, TITLES[name], str(count), f"{mean:.2f}", f"{least:.2f}, `{worst}`"]
-        for suite, name, count, mean, worst, least in summary(results["workloads"], names)
-    )
-    header = ["suite", "variant", "workloads", "geometric mean", "worst"]
-    return caption(results) + table(header, lines)
+    found = summary(results["workloads"], [name for name in TITLES if name != "by_hand"])
+    cells = {(suite, name): f"{mean:.2f} / {least:.2f}" for suite, name, _, mean, _, least in found}
+    suites, names = (dict.fromkeys(keys) for keys in zip(*cells))
+    lines = ([suite, *(cells.get((suite, name), "") for name in names)] for suite in suites)
+    return caption(results) + table(["mean / worst", *map(TITLES.__getitem__, names)], lines)
 
 
 def race_table(results: Results) -> str:
@@ -70,19 +68,6 @@ def race_table(results: Results) -> str:
     columns["MiB"] = partial(both, "temp_mib", ".0f")
     columns["first call, s"] = partial(both, "compile_s", ".1f")
     return caption(results) + by_workload(results, columns)
-
-
-def packed_table(results: Results) -> str:
-    def ratio(row: Row) -> str:
-        return "=" if row["packed"]["as_written"] else f"{row['packed']['speedup']:.2f}"
-
-    def is_news(row: Row) -> bool:
-        return abs((speedup(row, "packed") or 1) / (speedup(row, "auto") or 1) - 1) > 0.1
-
-    rows = {name: row for name, row in results["workloads"].items() if is_news(row)}
-    columns: Columns = {"prepack": ratio}
-    columns["planning and first call, s"] = lambda row: f"{row['packed']['compile_s']:.1f}"
-    return caption(results) + by_workload({"workloads": rows}, columns)
 
 
 def bounds_table(results: Results) -> str:
@@ -132,8 +117,12 @@ def chart(results: Results) -> None:
     figure.savefig(DOCS / "speedups.png", dpi=110)
 
 
-TABLES = {"means": means_table, "race": race_table, "packed": packed_table}
-TABLES |= {"bounds": bounds_table, "launches": launches_table}
+TABLES = {
+    "means": means_table,
+    "race": race_table,
+    "bounds": bounds_table,
+    "launches": launches_table,
+}
 
 
 def read(name: str) -> Results:

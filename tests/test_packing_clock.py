@@ -57,6 +57,17 @@ def test_weights_move_only_if_that_measures_faster(clock, speedup, wanted):
     assert_same(plan.apply(plan.pack(params), x), model(params, x))
 
 
+@pytest.mark.parametrize(("speedup", "wanted"), [(1.5, "joined"), (0.9, "left")])
+def test_vectors_that_meet_a_large_matrix_are_timed(clock, speedup, wanted):
+    def scores(heads, x):
+        return [x @ head for head in heads]
+
+    clock.speedup, (heads, x) = speedup, random([(192,)] * 5, (2000, 192))
+    plan = jaxfuse.prepack(scores, heads, x)
+    assert (actions(plan), clock.races) == ({wanted}, 1)
+    assert_same(plan.apply(plan.pack(heads), x), scores(heads, x))
+
+
 def test_another_process_reads_the_answers(clock):
     first = jaxfuse.prepack(model, *model_args())
     tuning_cache._in_memory.clear()

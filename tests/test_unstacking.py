@@ -75,6 +75,18 @@ def test_gradients_and_vmap_go_through_it():
     assert_same(jax.vmap(plan.apply, (None, 0))(packed, x[:, None])[:, 0], layers(params, x))
 
 
+def test_narrow_layers_that_are_stored_apart_are_widened_one_at_a_time():
+    def fn(stacked, x):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stacked)[0]
+
+    stacked, x = (y.astype(jnp.float16) / 32 for y in random((16, 768, 768), (4, 768)))
+    plan = jaxfuse.prepack(fn, stacked, x)
+    packed = plan.pack(stacked)
+    made = {group.rule for group in jaxfuse.explain(plan.apply, packed, x).groups if group.merged}
+    assert made == {"unstack", "narrow"}
+    np.testing.assert_allclose(plan.apply(packed, x), fn(stacked, x), atol=1e-3)
+
+
 def test_a_missing_layer_is_named():
     plan, _, packed, x = packing(layers)
     del packed[last := list(packed)[-1]]

@@ -87,6 +87,10 @@ class Planner:
         self._meters_at_best = [Meter(program, size, at_best, program) for size in self.sizes]
         self.budget = MemoryBudget(self._meters[0])
 
+    def reconsider(self, graph: Graph) -> None:
+        for meter in (*self._meters, *self._meters_at_best):
+            meter.forget(graph)
+
     def finish(self, graphs: Iterable[Graph]) -> None:
         """With every graph of a program that has changed."""
         at_stake = sum(bytes_at_stake(self._meters[0].within(graph)) for graph in graphs)

@@ -77,6 +77,10 @@ class Meter:
     def within(self, graph: Graph) -> "Meter":
         return Meter(graph, self.size, self.machine, self.program, self._seconds, self._footprints)
 
+    def forget(self, graph: Graph) -> None:
+        """For a graph that has taken in the dots of a loop."""
+        self._footprints.pop(("widened", graph), None)
+
     def seconds(self, eqn: JaxprEqn) -> float:
         values = (*eqn.invars, *eqn.outvars)
         key: Hashable = None

@@ -96,6 +96,7 @@ class _Rewriter:
         if loop.successors is not None:
             graph.settle()
             sharding.propagate(graph)
+            self.planner.reconsider(graph)
             for successor in loop.successors:
                 self._enter(graph, successor)
             return

@@ -83,7 +83,11 @@ class Referee:
         is_whole = all(math.prod(p.shape) >= math.prod(s) for p, s in zip(pack.parts, sizes))
         is_plain = is_whole and not any(w.batch for w in weights) and isinstance(rows, int)
         fits = is_sum or len({depth for depth, _ in sizes}) == 1
-        if not (is_plain and fits) or _elements(sizes) < LEAST_ELEMENTS:
+        if not (is_plain and fits):
+            return None
+        # Joined vectors need another kind of kernel, whose time goes by their shared operand.
+        are_vectors = all(width == 1 for _, width in sizes)
+        if _elements(sizes) * (rows if are_vectors else 1) < LEAST_ELEMENTS:
             return None
         stored = jnp.dtype(pack.parts[0].leaf.dtype)
         while _elements(sizes) * stored.itemsize > MOST_BYTES:
