@@ -43,14 +43,15 @@ def test_a_cached_weight_is_turned_round_only_for_enough_rows(rows, turned):
     assert ("layout" in rules) == turned
 
 
+@pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize(("layers", "turned"), [(2, False), (40, True)])
-def test_weights_that_outgrow_the_cache_are_packed_output_first(layers, turned):
+def test_weights_that_outgrow_the_cache_are_packed_output_first(layers, turned, rows):
     def fn(weights, x):
         for w in weights:
             x = jnp.tanh(x @ w)
         return x
 
-    plan = jaxfuse.prepack(fn, [shapes(512, 512)] * layers, shapes(2, 512))
+    plan = jaxfuse.prepack(fn, [shapes(512, 512)] * layers, shapes(rows, 512))
     assert ("layout" in merged_rules(plan)) == turned
 
 

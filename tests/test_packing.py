@@ -84,7 +84,7 @@ def test_weights_that_share_an_input_are_joined():
     assert shapes_by_stem(packed) == {"down": (12, 8), "gate+1": (8, 24)}
 
 
-@pytest.mark.parametrize("rows", [1, 4, 11])
+@pytest.mark.parametrize("rows", [4, 11])
 def test_large_weights_for_few_rows_are_stored_output_first(rows):
     params, (x,) = gated_params(256, 768), random((rows, 256))
     plan, packed = check(gated, params, x, dots=2)

@@ -89,6 +89,8 @@ CPU = Machine(
     margin=1.2,
     prepaid_margin=1.03,
     wider_margins={
+        # With a tie, a packed weight would be turned for nothing.
+        "turned": 1.02,
         # Apart, dots need no copy, and run side by side.
         "copying": 1.35,
         # A sum over all steps reads its stored operands from far away.

@@ -47,7 +47,7 @@ def apply(graph: Graph, planner: Planner) -> None:
         is_few = isinstance(count, int) and count <= SURE_ROWS
         is_packed = graph.reuse_of([op.operands[1].value]) == math.inf
         is_sure = is_few and (is_packed or (not extra and _is_free_to_turn(graph, op)))
-        doubts = ["padded"] if extra and not is_sure else []
+        doubts = ["padded" if extra and not is_sure else "turned"]
         return Proposal({op.result: result}, riskless=is_sure, doubts=doubts)
 
     for eqn in graph.of_kind(["dot_general"]):
