@@ -21,7 +21,7 @@ def every_merge_wins():
     with (
         mock.patch.dict(CPU.seconds, dot=1.0, tiny_dot=1.0),
         mock.patch.dict(CPU.wider_margins, clear=True),
-        mock.patch.dict(CPU.least_seconds, clear=True),
+        mock.patch.dict(CPU.wary_seconds, clear=True),
         mock.patch.object(planner, "machine_for", lambda _: CPU),
         mock.patch.object(MemoryBudget, "spent", {}),
         mock.patch.object(timing, "rounds", _rounds),

@@ -162,6 +162,19 @@ def test_no_history_is_stored_where_each_step_would_convert_all_of_it(dtype):
     assert (min(group.estimate for group in groups) > 1) == is_in_place
 
 
+@pytest.mark.parametrize("steps", [8, 400])
+def test_a_short_sum_stays_in_its_loop_where_it_would_wake_a_pool_of_threads(steps):
+    def fn(xs, gs):
+        def step(total, pair):
+            return total + pair[0].T @ pair[1], None
+
+        return lax.scan(step, jnp.zeros((1024, 4)), (xs, gs))[0]
+
+    (group,) = jaxfuse.explain(fn, shapes(steps, 2, 1024), shapes(steps, 2, 4)).groups
+    assert group.merged == (steps == 400)
+    assert ("launches" in group.reason) == (steps == 8 and jax.__version_info__ < (0, 12))
+
+
 @pytest.mark.parametrize(("finish", "merged"), [(jnp.abs, True), (jnp.linalg.norm, False)])
 def test_dots_that_are_one_kernel_with_their_reductions_stay_apart(finish, merged):
     def heads(x, weights):

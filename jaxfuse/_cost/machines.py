@@ -26,14 +26,14 @@ class Machine:
     # must also halve their time or save this much; less, if its joins are prepaid.
     slack: float = 0.0
     prepaid_slack: float = 0.0
-    # What launches cost at best: XLA may fuse small kernels, or run them all on one thread.
-    least_seconds: Mapping[str, float] = field(default_factory=dict)
+    # Prices for launches that favour no rewrite: XLA may fuse small kernels into one.
+    wary_seconds: Mapping[str, float] = field(default_factory=dict)
     # Other kernels may wake other threads. At those prices, a whole call must save more than that.
     least_saving: float = -math.inf
 
     @property
-    def at_best(self) -> "Machine":
-        return replace(self, seconds={**self.seconds, **self.least_seconds})
+    def wary(self) -> "Machine":
+        return replace(self, seconds={**self.seconds, **self.wary_seconds})
 
     def time(self, work: Mapping[str, float]) -> float:
         return sum(self.seconds.get(kind, 0) * amount for kind, amount in work.items())
@@ -109,7 +109,12 @@ CPU = Machine(
     is_cpu=True,
     slack=8e-5,
     prepaid_slack=1e-5,
-    least_seconds={"kernel": 2e-7, "dot": 5e-7},
+    wary_seconds={
+        "kernel": 2e-7,
+        "dot": 5e-7,
+        # Older versions hand a sum over all steps to their pool of threads, however small it is.
+        "sunk_dot": 5e-5 if compat.VERSION < (0, 12) else 0,
+    },
     least_saving=2e-4,
 )
 

@@ -83,12 +83,12 @@ class Planner:
 
     def start(self, program: Graph) -> None:
         self._meters = [Meter(program, size, self.machine, program) for size in self.sizes]
-        at_best = self.machine.at_best
-        self._meters_at_best = [Meter(program, size, at_best, program) for size in self.sizes]
+        wary = self.machine.wary
+        self._wary_meters = [Meter(program, size, wary, program) for size in self.sizes]
         self.budget = MemoryBudget(self._meters[0])
 
     def reconsider(self, graph: Graph) -> None:
-        for meter in (*self._meters, *self._meters_at_best):
+        for meter in (*self._meters, *self._wary_meters):
             meter.forget(graph)
 
     def finish(self, graphs: Iterable[Graph]) -> None:
@@ -223,8 +223,8 @@ class Planner:
             return min(found, key=lambda each: each.speedup)
 
         expected = least(self._meters)
-        may_be_less = self.machine.least_seconds and expected.saving > 0
-        sure = least(self._meters_at_best) if may_be_less else expected
+        may_be_less = self.machine.wary_seconds and expected.saving > 0
+        sure = least(self._wary_meters) if may_be_less else expected
         return Offer(members, proposal, expected, sure)
 
     def reserve_memory(
@@ -265,7 +265,10 @@ class Planner:
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."
         if offer.sure.speedup < sure_margin:
-            return False, f"{verdict}; but too much of that is launches, which XLA may fuse away."
+            return (
+                False,
+                f"{verdict}; but that rests too much on the price of launches, which varies.",
+            )
         return True, f"{verdict}."
 
     def _decide(self, graph: Graph, rule: str, offer: Offer) -> tuple[bool, str]:

@@ -41,7 +41,7 @@ class Proposal:
     is_reserved: bool = False
     # Whether XLA makes the same merge later, so that ours only opens the way for others.
     is_known_to_xla: bool = False
-    # Work that it saves elsewhere in the program.
+    # Work that it saves beyond its equations, or with a negative amount, adds.
     credit: Mapping[str, float] = field(default_factory=dict)
 
     @property

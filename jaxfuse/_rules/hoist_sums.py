@@ -14,6 +14,7 @@ from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.loop import Carry, Loop
+from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._rules import joining
 from jaxfuse._rules import sum as sum_rule
 from jaxfuse._rules.terms import SUMS, Term, dot_behind, read_sum, write_sum
@@ -119,7 +120,7 @@ def _sink(
         build = Builder(loop.outer, found.additions[0])
         result = write_sum(build, [*start, added], aval(carry.final).dtype)
         entries = joining.elements(planner, first.value) * planner.sizes[0](loop.steps)
-        credit = {"accumulate": entries}
+        credit = {"accumulate": entries, "sunk_dot": -is_contraction(members[0])}
         return Proposal(
             {carry.final: result}, found.additions, loop, doubts=["sunk"], credit=credit
         )
