@@ -170,7 +170,8 @@ def test_a_short_sum_stays_in_its_loop_where_it_would_wake_a_pool_of_threads(ste
 
         return lax.scan(step, jnp.zeros((1024, 4)), (xs, gs))[0]
 
-    (group,) = jaxfuse.explain(fn, shapes(steps, 2, 1024), shapes(steps, 2, 4)).groups
+    group = jaxfuse.explain(fn, shapes(steps, 2, 1024), shapes(steps, 2, 4)).groups[0]
+    assert group.rule == "hoist"
     assert group.merged == (steps == 400)
     assert ("launches" in group.reason) == (steps == 8 and jax.__version_info__ < (0, 12))
 
