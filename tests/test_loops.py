@@ -30,7 +30,7 @@ def dots_per_step(fn, *args, **options):
 
 @pytest.mark.parametrize("policy", ["always", "auto"])
 def test_a_stock_lstm_has_one_dot_left_per_step(policy):
-    model, xs = nn.RNN(nn.LSTMCell(64)), random((2, 200, 32))[0]
+    model, xs = nn.RNN(nn.LSTMCell(32)), random((2, 200, 32))[0]
     assert dots_per_step(model.apply, model.init(jax.random.key(0), xs), xs, policy=policy) == 1
 
 

@@ -43,6 +43,7 @@ class Machine:
 # and mapped memory come from the suites, the margins from the audits, and "collective" is a guess.
 CPU = Machine(
     {
+        # For a gain that has been priced already.
         "second": 1.0,
         # Each launch, and each wait for other threads or devices.
         "kernel": 3.7e-06,
