@@ -40,7 +40,7 @@ def every_rewrite_wins():
         mock.patch.multiple(blocks, LEAST_STEPS=2),
         mock.patch.multiple(layout, LEAST_ELEMENTS=1, LEAST_RATIO=1.1),
         mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=1024),
-        mock.patch.multiple(slices, LEAST_LAYER_ENTRIES=1),
+        mock.patch.multiple(slices, LEAST_LAYER_ENTRIES=1, LEAST_RATIO=0),
         mock.patch.multiple(swap, LEAST_ELEMENTS=1),
         mock.patch.multiple(tiny, LEAST_ROWS=8),
         mock.patch.multiple(turn, LEAST_ELEMENTS=1),

@@ -134,6 +134,31 @@ def test_a_dot_that_no_rule_touches_keeps_the_form_that_xla_would_give_it(dtype,
     assert_same(fused(*args), jax.jit(fn)(*args))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_constant_that_xla_turns_as_it_widens_it_keeps_its_transpose(dtype):
+    def fn(h, w, wide):
+        def step(h, _):
+            return jnp.tanh(h @ w.T + (h @ wide)[:, :1]), None
+
+        return lax.scan(step, h, length=16)[0]
+
+    args = [x.astype(dtype) / 8 for x in random((4, 64), (64, 64), (64, 4096))]
+    fused = jax.jit(jaxfuse.combine_parallel(fn))
+    is_widened = dtype == "float16" or (dtype == "bfloat16" and jax.__version_info__ < (0, 11))
+    assert merged_rules(fn, *args) == {"select"}
+    assert count_lowered(fused.lower(*args))["transpose"] == is_widened
+    assert_same(fused(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize(("columns", "is_made"), [(4, True), (24, False)])
+def test_a_slice_is_cut_out_late_only_if_it_outweighs_its_result(columns, is_made):
+    def fn(stacks, w):
+        return lax.map(lambda xs: sum(jnp.sum(jnp.tanh(x @ w)) for x in xs), stacks)
+
+    args = [shapes(8, 2**16, 24)] * 2, shapes(24, columns)
+    assert any(g.rule == "slices" for g in jaxfuse.explain(fn, *args).groups) == is_made
+
+
 @pytest.mark.parametrize(("dtype", "is_made"), [("float32", True), ("float16", False)])
 def test_a_narrow_loop_stores_what_it_did_unless_much_is_saved(dtype, is_made):
     def loss(w, xs):

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, aval, name_of
-from jaxfuse._graph.builder import entries, shape
+from jaxfuse._graph.builder import entries
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CUTS
-from jaxfuse._graph.weights import way_back
+from jaxfuse._graph.weights import has_bfloat16_kernel, way_back
 
 # A smaller weight is widened in the nearest caches.
 LEAST_ELEMENTS = 2**14
@@ -39,18 +38,8 @@ def widened_weight(graph: Graph, op: Contraction) -> Weight | None:
         return None
     rows = math.prod(other.sizes(other.free))
     is_fused = rows == 1 and "transpose" in map(name_of, steps)
-    if is_fused or _has_kernel(op, has_one_row=rows == 1):
+    if is_fused or has_bfloat16_kernel(op, has_one_row=rows == 1):
         return None
     users = (user for user in graph.users.get(value, ()) if user)
     readers = sum(name_of(user) not in ("gather", *CUTS) for user in users)
     return Weight(value, steps, elements, max(1, readers))
-
-
-def _has_kernel(op: Contraction, has_one_row: bool) -> bool:
-    if any(aval(x).dtype != jnp.bfloat16 for x in op.eqn.invars):
-        return False
-    has_wide_result = aval(op.result).dtype == jnp.float32
-    if has_one_row:
-        are_matrices = all(len(shape(x)) == 2 for x in op.eqn.invars)
-        return has_wide_result and are_matrices and compat.VERSION >= (0, 12)
-    return has_wide_result or compat.VERSION >= (0, 11)

@@ -21,6 +21,7 @@ from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.loop import steps_of
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT, REPEATABLE
+from jaxfuse._graph.weights import is_turned_before_the_loop
 
 Work = dict[str, float]
 # A kernel computes this many rows and columns at once, whether or not they exist.
@@ -82,6 +83,8 @@ class Meter:
         self._footprints.pop(("widened", graph), None)
 
     def seconds(self, eqn: JaxprEqn) -> float:
+        if self.machine.is_cpu and is_turned_before_the_loop(self.graph, eqn):
+            return 0
         values = (*eqn.invars, *eqn.outvars)
         key: Hashable = None
         if name_of(eqn) in REPEATABLE and name_of(eqn) != "stack" and self.graph.mesh is None:

@@ -16,7 +16,7 @@ from jaxfuse._graph.builder import Builder, entries
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
 from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.primitives import CONTRACTIONS, ELEMENTWISE, IDENTITIES, VIEWS
-from jaxfuse._graph.weights import way_back
+from jaxfuse._graph.weights import is_turned_before_the_loop, way_back
 
 OUR_CALL, DERIVED_CALL = "combine_parallel", "combine_parallel_derived"
 # JAX lowers a function once however often it is called. Inlining a large one gives that up.
@@ -195,6 +195,8 @@ def fold_transposes(graph: Graph) -> None:
         graph.refresh(eqn)
         dot = Contraction.of(eqn)
         if not dot.mergeable or eqn in kept or _is_widened_as_read(graph, dot):
+            continue
+        if is_turned_before_the_loop(graph, graph.producer(eqn.invars[1])):
             continue
         lhs, rhs = (_before_transpose(Builder(graph, eqn), operand) for operand in dot.operands)
         result = dot.result

@@ -1,8 +1,13 @@
-"""Trace a dot's operand back to the weight as it is stored."""
+"""What becomes of a weight between the way it is stored and its dot."""
 
+import math
+
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import Atom
-from jaxfuse._graph.builder import entries
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._graph.builder import entries, shape
+from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import JOINS, VIEWS
 
@@ -18,3 +23,30 @@ def way_back(graph: Graph, value: Atom) -> tuple[Atom, list[JaxprEqn]]:
         steps.insert(0, step)
         value = max(step.invars, key=lambda x: entries(graph.viewed(x)))
     return value, steps
+
+
+def has_bfloat16_kernel(op: Contraction, has_one_row: bool) -> bool:
+    """Whether XLA:CPU multiplies these narrow operands without widening them."""
+    if any(aval(x).dtype != jnp.bfloat16 for x in op.eqn.invars):
+        return False
+    has_wide_result = aval(op.result).dtype == jnp.float32
+    if has_one_row:
+        are_matrices = all(len(shape(x)) == 2 for x in op.eqn.invars)
+        return has_wide_result and are_matrices and compat.VERSION >= (0, 12)
+    return has_wide_result or compat.VERSION >= (0, 11)
+
+
+def is_turned_before_the_loop(graph: Graph, eqn: JaxprEqn | None) -> bool:
+    """Whether it is a transpose of a narrow constant that XLA:CPU does once, as it widens it.
+
+    A dot that took the transpose over would repack the weight at every step.
+    """
+    if eqn is None or name_of(eqn) != "transpose" or not 1 < graph.reuse_of(eqn.invars) < math.inf:
+        return False
+    (weight,) = eqn.outvars
+    dots = (x for x in graph.users.get(weight, ()) if x and name_of(x) == "dot_general")
+    ops = (Contraction.of(dot) for dot in dots if dot.invars[1] is weight)
+    return aval(weight).dtype.itemsize < 4 and any(
+        not op.operands[0].is_vector and not has_bfloat16_kernel(op, has_one_row=False)
+        for op in ops
+    )

@@ -8,6 +8,7 @@ from jaxfuse._cost.planner import Offer, Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS
+from jaxfuse._graph.weights import is_turned_before_the_loop
 
 
 def apply(loop: Loop, planner: Planner) -> None:
@@ -15,6 +16,7 @@ def apply(loop: Loop, planner: Planner) -> None:
     # Elementwise work stays: inside the loop it is fused, and may read a narrower type.
     costly = loop.body.of_kind(JOINS | CUTS | CONTRACTIONS | {"transpose"})
     members = [eqn for eqn in costly if eqn.outvars[0] in invariant]
+    members = [eqn for eqn in members if not is_turned_before_the_loop(loop.body, eqn)]
     if not members:
         return
 

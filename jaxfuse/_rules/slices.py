@@ -28,6 +28,8 @@ from jaxfuse._rules import confining
 
 # A smaller layer stays in the cache, and threads copy its weights side by side.
 LEAST_LAYER_ENTRIES = 2**21
+# A weight is this many times the size of its dot's other arrays.
+LEAST_RATIO = 2
 
 
 class Reading(NamedTuple):
@@ -77,12 +79,15 @@ def _reading(loop: Loop, reader: JaxprEqn) -> Reading | None:
     if not isinstance(stored, Var) or stored not in (loop.consts if cut else loop.xs):
         return None
     values = [*([] if cut else [stored]), *(step.outvars[0] for step in steps)]
-    is_alone = all(map(body.sole_user, values)) and entries(weight) >= widening.LEAST_ELEMENTS
+    is_worth_it = all(map(body.sole_user, values)) and entries(weight) >= widening.LEAST_ELEMENTS
+    # A branch stores what enters and leaves it, where XLA might have fused it with other work.
+    others = sum(entries(x) for x in (*reader.invars, *reader.outvars) if x is not weight)
+    is_worth_it &= LEAST_RATIO * others <= entries(weight)
     is_static = can_splice(loop.outer, [loop.outer.current((loop.consts | loop.xs)[stored])])
     # XLA knows that an integer equals itself, and would take the work out of its branch.
     floats = (x for x in reader.invars if jnp.issubdtype(aval(x).dtype, jnp.inexact))
     witness = next((x for x in floats if x is not weight and shape(x)), weight)
-    if is_alone and is_static and witness is not weight and can_splice(body, reader.outvars):
+    if is_worth_it and is_static and witness is not weight and can_splice(body, reader.outvars):
         return Reading(stored, [*steps, reader], witness, entries(weight))
     return None
 
