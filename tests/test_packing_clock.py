@@ -17,7 +17,7 @@ class Clock:
     def __init__(self):
         self.speedup, self.largest, self.races = 1.5, 0, 0
 
-    def rounds(self, calls):
+    def rounds(self, calls, agree):
         plain, packed = (jax.tree.leaves(call()) for call in calls)
         assert [y.shape for y in plain] == [y.shape for y in packed]
         self.races += 1

@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -47,11 +47,30 @@ def speedup(before: Sequence[float], after: Sequence[float]) -> tuple[float, flo
     return low, middle, high
 
 
-def median_speedup(before: Sequence[float], after: Sequence[float]) -> tuple[float, float, float]:
-    """The median ratio, between the ends of its 95% confidence interval (a box plot's notch)."""
-    low, middle, high = speedup(before, after)
-    error = 1.57 * (high - low) / len(before) ** 0.5
-    return middle - error, middle, middle + error
+class Standing(NamedTuple):
+    """The median speed-up so far, within its 95% confidence interval (a box plot's notch)."""
+
+    rounds: int
+    low: float
+    middle: float
+    high: float
+
+    def beats(self, least_gain: float) -> bool:
+        """Whether the rival is surely faster, and probably by this much."""
+        return self.low > 1 and self.middle > least_gain
+
+
+def duel(
+    holder: Call, rival: Call, least_rounds: int, agree: Callable[[Any], Any] = lambda value: value
+) -> Iterator[Standing]:
+    """How the rival stands after `least_rounds`, and after each further round."""
+    stream = rounds([holder, rival], agree)
+    times = list(itertools.islice(stream, least_rounds - 1))
+    for seconds in stream:
+        times.append(seconds)
+        low, middle, high = speedup(*zip(*times))
+        error = 1.57 * (high - low) / len(times) ** 0.5
+        yield Standing(len(times), middle - error, middle, middle + error)
 
 
 def _seconds(call: Call, repeats: int) -> float:

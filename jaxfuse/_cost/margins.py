@@ -14,7 +14,7 @@ from jaxfuse._graph.primitives import is_contraction
 class Margins(NamedTuple):
     usual: float
     # For the estimate in which launches cost as little as they can.
-    sure: float
+    wary: float
 
 
 def margins(
@@ -29,8 +29,8 @@ def margins(
     slack = machine.prepaid_slack if expected.is_prepaid else machine.slack
     contested = 1 + min(1, slack * expected.contests / (expected.seconds_after or math.inf))
     least = max(contested, machine.prepaid_margin if is_sure else machine.margin)
-    sure = widest(_doubts(members, proposal, expected))
-    return Margins(max(least, sure, widest(proposal.doubts)), sure)
+    wary = widest(_doubts(members, proposal, expected))
+    return Margins(max(least, wary, widest(proposal.doubts)), wary)
 
 
 def _doubts(members: Sequence[JaxprEqn], proposal: Proposal, expected: Estimate) -> list[str]:

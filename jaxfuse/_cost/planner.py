@@ -49,7 +49,7 @@ class Offer:
     proposal: Proposal
     estimate: Estimate
     # The same, if launches cost as little as they can.
-    sure: Estimate
+    wary: Estimate
 
 
 class Planner:
@@ -73,7 +73,7 @@ class Planner:
         self.blocks: set[Jaxpr] = set()
         # Whether a wrong guess at what XLA does could take the result past the bound on memory.
         self.doubts_memory = False
-        self._sure_savings: list[float] = []
+        self._wary_savings: list[float] = []
         self._meters: list[Meter] = []
         self._lifetimes = Lifetimes()
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
@@ -99,7 +99,7 @@ class Planner:
     @property
     def gains_little(self) -> bool:
         """Whether it has only rearranged the same work, to save less than a wait for a thread."""
-        return bool(self._sure_savings) and sum(self._sure_savings) < self.machine.least_saving
+        return bool(self._wary_savings) and sum(self._wary_savings) < self.machine.least_saving
 
     def seconds(self, jaxpr: Jaxpr) -> float:
         """A rough price of the whole program, once it is rewritten."""
@@ -224,8 +224,8 @@ class Planner:
 
         expected = least(self._meters)
         may_be_less = self.machine.wary_seconds and expected.saving > 0
-        sure = least(self._wary_meters) if may_be_less else expected
-        return Offer(members, proposal, expected, sure)
+        wary = least(self._wary_meters) if may_be_less else expected
+        return Offer(members, proposal, expected, wary)
 
     def reserve_memory(
         self, graph: Graph, rule: str, offer: Offer, was_measured: bool = False
@@ -252,7 +252,7 @@ class Planner:
     def expects_gain(self, offer: Offer) -> tuple[bool, str]:
         """The cost model's own answer."""
         expected, proposal = offer.estimate, offer.proposal
-        margin, sure_margin = margins(self.machine, offer.members, proposal, expected)
+        margin, wary_margin = margins(self.machine, offer.members, proposal, expected)
         verdict = (
             f"Estimated at {expected.speedup:.2f}x, copying {display.size(expected.copied_bytes)}"
         )
@@ -264,7 +264,7 @@ class Planner:
             unmeasured = "" if self.machine.is_cpu else " on a platform that we have not measured"
             shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return False, f"{verdict}; {shortfall}{unmeasured}."
-        if offer.sure.speedup < sure_margin:
+        if offer.wary.speedup < wary_margin:
             return (
                 False,
                 f"{verdict}; but that rests too much on the price of launches, which varies.",
@@ -296,8 +296,8 @@ class Planner:
             merged, reason = False, f"{reason[:-1]}, but {shortage}."
         expected = offer.estimate
         if merged and not (offer.proposal.loop and offer.proposal.riskless):
-            saving = offer.sure.saving * graph.runs if rule in REARRANGING else math.inf
-            self._sure_savings.append(saving)
+            saving = offer.wary.saving * graph.runs if rule in REARRANGING else math.inf
+            self._wary_savings.append(saving)
         self.decisions.append(
             Decision(name, kind, merged, expected.seconds_before, expected.speedup)
         )

@@ -1,6 +1,7 @@
 """The "measure" policy: time whole candidate programs, and keep the fastest."""
 
 import functools
+import itertools
 import math
 import time
 from collections import Counter
@@ -144,21 +145,20 @@ class _Search:
         if not self._can_race(holder):
             self.trial_seconds = math.inf
             return is_favourite
-        calls = [self._compiled(holder), self._compiled(rival)]
+        standings = timing.duel(
+            self._compiled(holder), self._compiled(rival), LEAST_ROUNDS, self.agree
+        )
         # One race may take a third of the time that is left, so that others get a turn.
         deadline = time.monotonic() + self._seconds_left() / 3
-        rounds, times = timing.rounds(calls, self.agree), []
-        while True:
-            times.append(next(rounds))
-            if len(times) < LEAST_ROUNDS:
-                continue
-            if len(times) == LEAST_ROUNDS:
-                self.trial_seconds = time.monotonic() - start
-            low, middle, high = timing.median_speedup(*zip(*times))
-            has_lost = high < BEYOND_NOISE and not is_favourite
-            is_clear = len(times) >= ENOUGH_ROUNDS and (low > BEYOND_NOISE or has_lost)
-            if is_clear or len(times) == MOST_ROUNDS or self.agree(time.monotonic() > deadline):
-                return low > 1 and middle > BEYOND_NOISE
+
+        def is_final(now: timing.Standing) -> bool:
+            has_lost = now.high < BEYOND_NOISE and not is_favourite
+            is_clear = now.rounds >= ENOUGH_ROUNDS and (now.low > BEYOND_NOISE or has_lost)
+            return is_clear or now.rounds == MOST_ROUNDS or self.agree(time.monotonic() > deadline)
+
+        first = next(standings)
+        self.trial_seconds = time.monotonic() - start
+        return next(filter(is_final, itertools.chain([first], standings))).beats(BEYOND_NOISE)
 
     def _can_race(self, holder: _Candidate) -> bool:
         """Whether the time that is left is enough for the shortest race, going by one call."""

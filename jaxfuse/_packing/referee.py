@@ -113,17 +113,14 @@ def _elements(sizes: Sequence[tuple[int, int]]) -> int:
 
 
 def _wins(case: Case, options: Options) -> bool:
-    packs = [_as_written(case), [_packed(case)]]
-    calls = [_compiled(case, own, options) for own in packs]
-    deadline, times = time.monotonic() + RACE_SECONDS, []
-    for count, seconds in enumerate(itertools.islice(timing.rounds(calls), MOST_ROUNDS), 1):
-        times.append(seconds)
-        if count >= LEAST_ROUNDS:
-            low, _, high = timing.median_speedup(*zip(*times))
-            if not low <= LEAST_GAIN <= high or time.monotonic() > deadline:
-                break
-    low, middle, _ = timing.median_speedup(*zip(*times))
-    return low > 1 and middle > LEAST_GAIN
+    plain, packed = (_compiled(case, own, options) for own in (_as_written(case), [_packed(case)]))
+    deadline = time.monotonic() + RACE_SECONDS
+
+    def is_final(now: timing.Standing) -> bool:
+        is_clear = not now.low <= LEAST_GAIN <= now.high
+        return is_clear or now.rounds == MOST_ROUNDS or time.monotonic() > deadline
+
+    return next(filter(is_final, timing.duel(plain, packed, LEAST_ROUNDS))).beats(LEAST_GAIN)
 
 
 def _as_written(case: Case) -> list[Pack]:

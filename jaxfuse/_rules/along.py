@@ -4,6 +4,8 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import jax
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, name_of
 from jaxfuse._base.sequences import with_item
@@ -78,3 +80,8 @@ def _sources(graph: Graph, eqn: JaxprEqn, axis: int) -> list[int | None] | None:
         return None
     is_lost = all(a is None for a in sources) and name_of(eqn) != "broadcast_in_dim"
     return None if is_lost else sources
+
+
+def window(x: jax.Array, start: jax.Array, *, size: int, axis: int) -> jax.Array:
+    # A negative index has been dealt with already: one that is left is clamped.
+    return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)

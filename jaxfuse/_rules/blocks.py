@@ -19,7 +19,7 @@ from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Fact, Graph, Refusal
 from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
 from jaxfuse._graph.splice import can_splice, splice
-from jaxfuse._rules import hoist_steps, hoist_sums, hoist_tails, joining
+from jaxfuse._rules import along, hoist_steps, hoist_sums, hoist_tails, joining
 
 LEAST_STEPS = 4
 # A block's hoists gain less than those of the whole loop, and may then not be made.
@@ -94,7 +94,7 @@ def _in_blocks(
     carried = [block.new_input(aval(x), Fact()) for x in (*loop.initial, *operands[count:])]
     start = block.new_input(with_leading_axes(aval(starts), (), dropped=1), Fact())
     consts, initial = {x: given[x] for x in loop.consts}, dict(zip(loop.initial, carried))
-    xs = {x: splice(inside, _read, given[x], start, size=size)[0] for x in loop.xs}
+    xs = {x: splice(inside, along.window, given[x], start, size=size, axis=0)[0] for x in loop.xs}
     made = add_scan(block, loop.eqn, loop.body, consts, initial, xs, length=size)
     planner.blocks.add(block.source(made[0]).params["jaxpr"])
     ys = (splice(inside, _write, *pair, start)[0] for pair in zip(carried[count:], made[count:]))
@@ -119,10 +119,6 @@ def _zeros(*, like: Any) -> jax.Array:
 
 def _starts(*, first: int, count: int, size: int) -> jax.Array:
     return lax.add(lax.mul(lax.iota(np.int32, count), np.int32(size)), np.int32(first))
-
-
-def _read(x: jax.Array, start: jax.Array, *, size: int) -> jax.Array:
-    return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
 
 
 def _write(whole: jax.Array, part: jax.Array, start: jax.Array) -> jax.Array:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 from jaxfuse._base.compat import Atom, name_of
@@ -71,7 +70,7 @@ def _propose(
         if isinstance(start := window.start, int):
             bounds = {"start_index": start, "limit_index": start + size, "axis": axis}
             return splice(build, lax.slice_in_dim, value, **bounds)[0]
-        return splice(build, _dynamic_slice, value, start, size=size, axis=axis)[0]
+        return splice(build, along.window, value, start, size=size, axis=axis)[0]
 
     made = along.on_a_part(graph, dict(reversed(region.items())), window.size, cut)
     rest = _other_axes(graph, window, made[next(iter(region)).outvars[0]])
@@ -88,8 +87,3 @@ def _other_axes(graph: Graph, window: Window, value: Atom) -> Atom:
         params["start_indices"] = with_item(params["start_indices"], window.axis, 0)
         params["limit_indices"] = with_item(params["limit_indices"], window.axis, window.size)
     return Builder(graph, eqn).emit(eqn.primitive, value, *eqn.invars[1:], **params)
-
-
-def _dynamic_slice(x: jax.Array, start: jax.Array, *, size: int, axis: int) -> jax.Array:
-    # A negative index has been dealt with already: one that is left is clamped.
-    return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)

@@ -24,7 +24,7 @@ from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._graph.weights import way_back
-from jaxfuse._rules import confining
+from jaxfuse._rules import along, confining
 
 # A smaller layer stays in the cache, and threads copy its weights side by side.
 LEAST_LAYER_ENTRIES = 2**21
@@ -132,5 +132,4 @@ def _numbers(*, count: int) -> jax.Array:
 
 
 def _layer(stack: jax.Array, index: jax.Array) -> jax.Array:
-    part = lax.dynamic_slice_in_dim(stack, index, 1, allow_negative_indices=False)
-    return lax.squeeze(part, [0])
+    return lax.squeeze(along.window(stack, index, size=1, axis=0), [0])
