@@ -10,6 +10,7 @@ gets a line for the machine, then one for each case, with the cost model's estim
 import argparse
 import itertools
 import json
+import math
 import random
 import statistics
 from collections.abc import Callable
@@ -27,8 +28,9 @@ from benchmarks import race, variants
 from benchmarks.fit_cost_model import Case, draw_case, program
 
 TYPES = ["float32"] * 4 + ["bfloat16", "float16"]
-LOOPS = ["none"] * 3 + ["recurrent", "mapped", "trained"]
+LOOPS = ["none"] * 3 + ["recurrent", "mapped", "trained", "layers"]
 MOST_LOOP_MULTIPLIES, MOST_SECONDS = 2e8, 3
+MOST_STACKED_ENTRIES = 2**25
 # How many rounds a race has had, and the speed-up below which it goes on.
 ROUNDS = {5: 1.25, 25: 0.0}
 RUNS = 5
@@ -40,6 +42,9 @@ def draw(rng: random.Random) -> Case:
     # XLA runs some convolutions in a loop a hundred times slower.
     work = case["count"] * rows * case["k"] * case["n"] * (30 if "conv" in case["kind"] else 1)
     steps = min(rng.choice([4, 16, 64, 256]), int(MOST_LOOP_MULTIPLIES / work))
+    if case["loop"] == "layers":
+        entries = sum(map(math.prod, program(case)[1][1]))
+        steps = min(steps, MOST_STACKED_ENTRIES // entries)
     return case | ({"steps": steps} if steps > 1 and case["loop"] != "none" else {"loop": "none"})
 
 
@@ -59,10 +64,18 @@ def workload(case: Case) -> tuple[Callable[..., Any], Any]:
     def mapped(xs: list[Any], ws: list[Any]) -> Any:
         return lax.map(lambda xs: step(ws, xs), xs)
 
+    def layers(xs: list[Any], ws: list[Any]) -> Any:
+        def advance(level: jax.Array, ws: list[Any]) -> Any:
+            return step(ws, [x + level for x in xs]), None
+
+        return lax.scan(advance, jnp.zeros((), case["dtype"]), ws)[0]
+
+    if case["loop"] == "layers":
+        ws = [(case["steps"], *shape) for shape in ws]
     if case["loop"] == "mapped":
         xs = [(case["steps"], *shape) for shape in xs]
     args = [[noise(shape, jnp.dtype(case["dtype"])) for shape in side] for side in (xs, ws)]
-    forms = {"none": fn, "recurrent": recurrent, "mapped": mapped}
+    forms = {"none": fn, "recurrent": recurrent, "mapped": mapped, "layers": layers}
     return forms.get(case["loop"], jax.grad(recurrent, 1)), jax.device_put(args)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._graph.builder import entries
 from jaxfuse._graph.contraction import Contraction
@@ -23,6 +24,11 @@ class Weight(NamedTuple):
     elements: int
     # How many operations need all of it.
     readers: int
+
+
+def is_widened_whole(stack: Atom) -> bool:
+    """Whether XLA widens all of an array before a loop that reads slices of it."""
+    return aval(stack).dtype == jnp.bfloat16 and compat.VERSION < (0, 11)
 
 
 def widened_weight(graph: Graph, op: Contraction) -> Weight | None:

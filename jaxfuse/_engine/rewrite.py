@@ -165,7 +165,7 @@ class _Rewriter:
                     else 1
                 )
             spec = outside.spec and outside.spec[how == "sliced" :]
-            facts.append(Fact(outside.path, reuse, spec))
+            facts.append(Fact(outside.path, reuse, spec, how == "sliced"))
         return sharding.inside_call(eqn, facts, graph.mesh, self.planner.options.forced)
 
 

@@ -38,6 +38,8 @@ class Fact:
     reuse: float = 1
     # Only where the compiler partitions the program. None there means unknown.
     spec: Spec | None = None
+    # Whether a scan cuts it out of a larger array at each step.
+    is_slice: bool = False
 
 
 def identity(atom: Atom) -> Hashable:
@@ -70,6 +72,7 @@ class Graph:
         self.paths: dict[Var, str] = {}
         self.reuses: dict[Var, float] = {}
         self.specs: dict[Var, Spec | None] = {}
+        self.slices: set[Var] = set()
         self.changed = False
         # The equations that it was loaded with.
         self.as_written: Container[JaxprEqn] = ()
@@ -99,6 +102,8 @@ class Graph:
             self.paths[var] = fact.path
         if fact.reuse > 1:
             self.reuses[var] = fact.reuse
+        if fact.is_slice:
+            self.slices.add(var)
         return var
 
     def add(self, eqn: JaxprEqn) -> Sequence[Var]:
@@ -260,6 +265,12 @@ class Graph:
     def is_given(self, atom: Atom) -> bool:
         """Whether `atom` is, but for a cast or a view, an input or a constant."""
         return self.producer(self.viewed(atom)) is None
+
+    def is_slice(self, atom: Atom) -> bool:
+        """Whether it is cut out of a larger array, at a place that varies."""
+        return isinstance(atom, Var) and bool(
+            atom in self.slices or self.producer(atom, "dynamic_slice")
+        )
 
     def path_of(self, atom: Atom) -> str | None:
         atom = self.viewed(atom)

@@ -40,6 +40,13 @@ class Loader:
         self.fill(graph, jaxpr, inputs)
         return graph
 
+    def as_written(self, jaxpr: Jaxpr) -> Graph:
+        """With its transposes, whose fate depends on where its inputs come from."""
+        graph = Graph(jaxpr)
+        inputs = [graph.declare(var, Fact()) for var in compat.opened(jaxpr).invars]
+        graph.set_outputs(self._copy(graph, jaxpr, inputs, None))
+        return graph
+
     def fill(self, graph: Graph, jaxpr: Jaxpr, inputs: Sequence[Atom]) -> None:
         graph.set_outputs(self._copy(graph, jaxpr, inputs, None))
         graph.as_written = set(graph.eqns)
@@ -194,7 +201,7 @@ def fold_transposes(graph: Graph) -> None:
     for eqn in dots:
         graph.refresh(eqn)
         dot = Contraction.of(eqn)
-        if not dot.mergeable or eqn in kept or _is_widened_as_read(graph, dot):
+        if not dot.mergeable or eqn in kept or _is_read_in_a_fused_loop(graph, dot):
             continue
         if is_turned_before_the_loop(graph, graph.producer(eqn.invars[1])):
             continue
@@ -217,10 +224,13 @@ def _swapped_result(
 ) -> Var | None:
     """The transpose that is all the use of `result`, if exchanging the operands gives the same.
 
-    XLA:CPU makes no such exchange in a narrow type, where the other order may be far slower.
+    XLA:CPU makes no such exchange in a narrow type or with a vector, where the other order may be
+    far slower.
     """
     user = graph.sole_user(result)
     if user is None or not dot.is_symmetric or compat.aval(result).dtype.itemsize < 4:
+        return None
+    if lhs.is_vector or rhs.is_vector:
         return None
     swap = swapped_order(len(lhs.batch), len(lhs.free), len(rhs.free))
     return user.outvars[0] if tuple(user.params.get("permutation", [-1])) == swap else None
@@ -234,10 +244,11 @@ def _large_outer_products(dots: Sequence[JaxprEqn]) -> set[JaxprEqn]:
     return found if is_large else set()
 
 
-def _is_widened_as_read(graph: Graph, dot: Contraction) -> bool:
+def _is_read_in_a_fused_loop(graph: Graph, dot: Contraction) -> bool:
     """With its transpose, XLA:CPU reads a narrow weight in a fused loop. Without, it widens it.
 
-    That loop is not always fast, but for a huge weight any other form needs too much memory.
+    Before JAX 0.11, that loop also reads a layer's weight of any type where it lies in its stack.
+    It is not always fast, but for a huge weight any other form needs too much memory.
     A loop's constant is widened before the loop either way, and its transpose would be a copy more.
     `prepack` would take the transpose for an order to store the weight in.
     """
@@ -245,11 +256,12 @@ def _is_widened_as_read(graph: Graph, dot: Contraction) -> bool:
     if not rows.is_vector or graph.reuse_of([weight.value]) > 1:
         return False
     stored, steps = way_back(graph, weight.value)
-    if compat.aval(stored).dtype.itemsize >= 4:
+    is_slice, is_old = graph.is_slice(stored), compat.VERSION < (0, 11)
+    if compat.aval(stored).dtype.itemsize >= 4 and not (is_slice and is_old):
         return False
     is_scaled = any(name_of(step) in ELEMENTWISE - {"convert_element_type"} for step in steps)
     is_reshaped = len(rows.free) > 1 and compat.aval(rows.value).dtype.itemsize < 4
-    is_fast = compat.VERSION < (0, 11) or (compat.VERSION >= (0, 12) and not is_scaled)
+    is_fast = is_old or (compat.VERSION >= (0, 12) and not is_scaled and not is_slice)
     is_fast &= entries(rows.value, symbolic=1) < FUSED_DEPTH and not is_reshaped
     return is_fast or entries(weight.value, symbolic=1) > HUGE_ENTRIES
 

@@ -86,10 +86,10 @@ class Loop:
 
     @staticmethod
     def opened(outer: Graph, eqn: JaxprEqn, options: Options) -> "Loop":
-        """To make other scans from. Nothing is known about its body's inputs."""
+        """To make other scans from. Its body stays as written, since nothing is known of it."""
         outer.refresh(eqn)
         (opened,) = bodies_of(eqn)
-        body = Loader(options).load(opened.jaxpr, [Fact()] * len(eqn.invars), None)
+        body = Loader(options).as_written(opened.jaxpr)
         return Loop(outer, eqn, opened, body, recomputes=False)
 
     @property

@@ -13,7 +13,7 @@ from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._graph.load import is_unpacking
-from jaxfuse._graph.primitives import CUTS, JOINS, REDUCTIONS
+from jaxfuse._graph.primitives import ARITHMETIC, CUTS, JOINS, REDUCTIONS
 from jaxfuse._graph.schedule import Bucket, Merge, sweep
 from jaxfuse._rules import joining, lockstep
 
@@ -104,7 +104,7 @@ class _Epilogues:
             # The new split stands in for the old one.
             return Proposal(replacements, [self.graph.source(pieces[0])], riskless=True)
 
-        if self._is_small_reduction(members[0]) and not self.planner.options.forced:
+        if self._gains_nothing(members[0]) and not self.planner.options.forced:
             return ()
         if chain.accepted:
             merged = self._extend(members, propose)
@@ -114,6 +114,16 @@ class _Epilogues:
             chain.accepted = True
             self._continue(chain, new)
         return merged
+
+    def _gains_nothing(self, eqn: JaxprEqn) -> bool:
+        """XLA:CPU moves a branch's last cheap steps past the split again, at a cost in threads."""
+        last: JaxprEqn | None = eqn
+        while last and name_of(last) in ARITHMETIC and self.planner.machine.is_cpu:
+            users = set(self.graph.users.get(last.outvars[0], ()))
+            if len(users) != 1:
+                return False
+            (last,) = users
+        return last is None or self._is_small_reduction(last)
 
     def _is_small_reduction(self, eqn: JaxprEqn) -> bool:
         """A reduction over axes of size 1 is only a reshape, and does not count."""

@@ -17,9 +17,11 @@ from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost import widening
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
+from jaxfuse._cost.work import THREADED_ELEMENTS
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.primitives import ELEMENTWISE
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import confining, joining, strips
 
@@ -29,29 +31,46 @@ def apply(graph: Graph, planner: Planner) -> None:
         weight = widening.widened_weight(graph, op)
         if weight is None or not can_splice(graph, op.eqn.invars, whole=()):
             continue
+        is_layer = weight.stored in graph.slices
+        # "slices" does better, if it finds the dot as it is written.
+        if is_layer and widening.is_widened_whole(weight.stored) and _has_a_vector(op):
+            continue
         # A weight that is widened once for several dots would be widened for each.
         is_alone = all(graph.sole_user(step.outvars[0]) for step in weight.steps)
         if is_alone and weight.readers == 1 and graph.is_given(weight.stored):
-            propose = functools.partial(_propose, graph, weight.steps)
+            propose = functools.partial(_propose, graph, weight, is_layer)
             planner.rewrite(graph, "narrow", [op.eqn], propose)
 
 
-def _propose(graph: Graph, steps: Sequence[JaxprEqn], members: Sequence[JaxprEqn]) -> Proposal:
+def _has_a_vector(op: Contraction) -> bool:
+    return any(operand.is_vector for operand in op.operands)
+
+
+def _propose(
+    graph: Graph, found: widening.Weight, is_layer: bool, members: Sequence[JaxprEqn]
+) -> Proposal:
+    steps = found.steps
     graph.refresh(members[0])
     op, build = Contraction.of(members[0]), Builder(graph, members[0])
     dtype = aval(op.result).dtype
     rows, weight = sorted(op.operands, key=lambda operand: entries(operand.value))
     if (in_strips := strips.product(build, op, rows, weight, steps)) is not None:
         result = confining.in_a_branch(graph, _from_operands(graph, in_strips, steps), rows.value)
-        return Proposal(
-            {op.result: build.cast(result, dtype)}, steps, doubts=["narrow"], is_one_pass=True
-        )
+        # The branch needs a copy of a slice. A large one that lies input first gains enough for it.
+        is_hidden = weight.storage_order[-1] != "summed" and found.elements >= 2 * THREADED_ELEMENTS
+        is_copied = is_layer and not is_hidden
+        credit = {"copy": -is_copied * found.elements * aval(found.stored).dtype.itemsize / 4}
+        replacements = {op.result: build.cast(result, dtype)}
+        return Proposal(replacements, steps, doubts=["narrow"], is_one_pass=True, credit=credit)
     wide = jnp.dtype(jnp.float32) if dtype.itemsize < 4 else None
     product = op.emit(build, *op.operands, dtype=wide)
     for form in product, *_on_matrices(build, op, wide):
         if widening.widened_weight(graph, Contraction.of(graph.source(form))) is None:
             result = build.reshape(build.cast(form, dtype), shape(op.result))
-            return Proposal({op.result: result}, doubts=["narrow"])
+            # A weight that is computed is still written out, and now rounded too.
+            is_computed = any(name_of(step) in ELEMENTWISE for step in steps)
+            credit = {"widen": -is_computed * found.elements}
+            return Proposal({op.result: result}, doubts=["narrow"], credit=credit)
     eqns = [*steps, graph.source(product)]
     is_scaled = any(name_of(step) in ("mul", "div") for step in steps)
     if not is_scaled and dtype.itemsize <= 4 and can_splice(graph, op.eqn.invars):

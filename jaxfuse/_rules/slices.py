@@ -20,11 +20,12 @@ from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._cost.work import LAST_CACHE_BYTES
 from jaxfuse._graph.builder import Builder, entries, shape
+from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._graph.weights import way_back
-from jaxfuse._rules import along, confining
+from jaxfuse._rules import along, confining, strips
 
 # A smaller layer stays in the cache, and threads copy its weights side by side.
 LEAST_LAYER_ENTRIES = 2**21
@@ -49,24 +50,23 @@ def apply(loop: Loop, planner: Planner) -> None:
     readings = list(filter(None, found))
     is_large = len(readings) > 1 and sum(each.entries for each in readings) >= LEAST_LAYER_ENTRIES
     index = functools.cache(functools.partial(_index, loop))
-    widened = {each.stored for each in readings if _is_widened_whole(each.stored)}
+    widened = {each.stored for each in readings if widening.is_widened_whole(each.stored)}
     sources = loop.consts | loop.xs
     if sum(4 * entries(sources[stored]) for stored in widened) <= LAST_CACHE_BYTES:
         widened.clear()
     for reading in readings:
-        if is_large or reading.stored in widened:
+        if (is_large and not _is_read_in_its_stack(reading)) or reading.stored in widened:
             is_mapped = reading.stored in widened
             propose = functools.partial(_propose, loop, planner, reading, index, is_mapped)
             planner.rewrite(body, "slices", reading.eqns[-1:], propose)
 
 
-def _is_widened_whole(stored: Var) -> bool:
-    return aval(stored).dtype == jnp.bfloat16 and compat.VERSION < (0, 11)
-
-
 def _reading(loop: Loop, reader: JaxprEqn) -> Reading | None:
     body = loop.body
     if name_of(reader) == "cond" and not confining.is_confined(body, reader):
+        return None
+    # With the cut fused into them, strips are no longer vectorised.
+    if name_of(reader) == "cond" and strips.are_in(reader.params["branches"][-1]):
         return None
     weight = max(reader.invars, key=entries)
     stored, steps = way_back(body, weight)
@@ -125,6 +125,13 @@ def _propose(
     chain = [*chain[:-1], *confining.released(body, chain[-1])]
     result = confining.in_a_branch(body, chain, witness)
     return Proposal({members[0].outvars[0]: result}, removed, credit=saved)
+
+
+def _is_read_in_its_stack(reading: Reading) -> bool:
+    """As `x @ w.T` is for one row, by a fused loop that needs no copy."""
+    *steps, reader = reading.eqns
+    is_turned = name_of(reader) == "dot_general" and "transpose" in map(name_of, steps)
+    return is_turned and Contraction.of(reader).operands[0].is_vector
 
 
 def _numbers(*, count: int) -> jax.Array:

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, Jaxpr, aval
 from jaxfuse._base.sequences import with_item
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand
@@ -76,6 +77,11 @@ def product(
     is_turned = weight.storage_order[-1] == "summed"
     result = op.emit(build, *(reversed(sides) if is_turned else sides), dtype=WIDE)
     return build.reshape(result, shape(op.result))
+
+
+def are_in(jaxpr: Jaxpr) -> bool:
+    """Whether a branch that "narrow" has made holds this form."""
+    return compat.contains(jaxpr, lambda eqn: eqn.primitive is lax.optimization_barrier_p)
 
 
 def _without_bfloat16(eqn: JaxprEqn) -> JaxprEqn:
