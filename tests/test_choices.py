@@ -150,6 +150,40 @@ def test_a_constant_that_xla_turns_as_it_widens_it_keeps_its_transpose(dtype):
     assert_same(fused(*args), jax.jit(fn)(*args))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_one_row_reads_a_turned_layer_in_its_stack_only_where_xla_does_that_fast(dtype):
+    def fn(x, stacks):
+        def step(x, weights):
+            return jnp.tanh(x @ weights[0].T) @ weights[1].T, None
+
+        return lax.scan(step, x, stacks)[0]
+
+    x, stack = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(1, 1280), (6, 1280, 1280)])
+    assert bool(merged_rules(fn, x, [stack] * 2)) == (jax.__version_info__ >= (0, 11))
+
+
+@pytest.mark.parametrize(("rows", "merged"), [(8, False), (256, True)])
+def test_small_products_with_vectors_do_not_become_a_call_of_a_library(rows, merged):
+    def fn(x, vectors):
+        def step(x, _):
+            return x + sum(jnp.sin(x @ v) for v in vectors), None
+
+        return lax.scan(step, x, length=256)[0]
+
+    rules = merged_rules(fn, shapes(rows, 64), [shapes(64, 1)] * 16)
+    assert ("shared" in rules) == merged
+
+
+@pytest.mark.parametrize(("finish", "merged"), [(jnp.abs, False), (nn.softmax, True)])
+def test_the_last_cheap_steps_of_a_branch_stay_after_the_split(finish, merged):
+    def fn(xs, w):
+        return [finish(x @ w) for x in xs]
+
+    rules = merged_rules(fn, [shapes(4, 512)] * 12, shapes(512, 1024))
+    assert "shared" in rules
+    assert ("epilogue" in rules) == merged
+
+
 @pytest.mark.parametrize(("columns", "is_made"), [(4, True), (24, False)])
 def test_a_slice_is_cut_out_late_only_if_it_outweighs_its_result(columns, is_made):
     def fn(stacks, w):

@@ -321,11 +321,12 @@ def test_a_narrow_weight_under_rows_of_several_axes():
     check("narrow", jnp.matmul, *random((1, 1, 9), (9, 20), dtype=jnp.bfloat16))
 
 
-def test_a_layer_is_cut_out_and_widened_beside_its_dot():
-    args = random((1, 9), (3, 9, 20), (3, 20, 9), dtype=jnp.float16)
+@pytest.mark.parametrize(("rows", "rules"), [(2, {"narrow", "slices"}), (1, {"narrow"})])
+def test_a_layer_is_widened_beside_its_dot_and_cut_out_there_unless_in_strips(rows, rules):
+    args = random((rows, 9), (3, 9, 20), (3, 20, 9), dtype=jnp.float16)
     fused = jaxfuse.combine_parallel(layers)
     assert_same(fused(*args), jax.jit(layers)(*args))
-    assert {"narrow", "slices"} <= rules_used(fused, *args)
+    assert {"narrow", "slices"} & rules_used(fused, *args) == rules
     assert jax.jit(fused).lower(*args).compile().as_text().count(" conditional(") == 2
 
 

@@ -102,6 +102,7 @@ CPU = Machine(
         "convolution": 1.5 if compat.VERSION >= (0, 12) else 2.5,
         # XLA converts a type below 32 bits around every copy.
         "narrow": 1.6,
+        "narrow_recompute": 2.2,
         "narrow_hoist": 4.0,
         # As written, each dot is one kernel with its reduction, and stores no result.
         "reduced": 3.5,
@@ -113,6 +114,10 @@ CPU = Machine(
     wary_seconds={
         "kernel": 2e-7,
         "dot": 5e-7,
+        # A product with a vector is a kernel like any other. A matrix made of vectors goes to a
+        # library, which is slow to start.
+        "vector_dot": -4e-7,
+        "first_matrix": 3e-6,
         # Older versions hand a sum over all steps to their pool of threads, however small it is.
         "sunk_dot": 5e-5 if compat.VERSION < (0, 12) else 0,
     },

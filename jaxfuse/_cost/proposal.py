@@ -9,6 +9,7 @@ from jaxfuse._base.compat import Atom, Dim, name_of
 from jaxfuse._cost.fusing import is_only_reduced
 from jaxfuse._cost.work import IN_PLACE_ROWS, Meter, is_pointwise
 from jaxfuse._graph.builder import shape
+from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.primitives import CONTRACTIONS, JOINS
 
@@ -111,6 +112,8 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     joins = [eqn for eqn in added if name_of(eqn) in JOINS or name_of(eqn) == "transpose"]
     copies = [eqn for eqn in joins if graph.reuse_of(eqn.invars) < math.inf]
     dots = [eqn for eqn in added if name_of(eqn) in CONTRACTIONS]
+    if dots and all(map(_has_a_vector, members)) and not all(map(_has_a_vector, dots)):
+        after += meter.machine.time({"first_matrix": 1})
     rows = {eqn: meter.rows(eqn) for eqn in dots}
     results = meter.bytes(eqn.outvars[0] for eqn in dots) * (len(proposal.replacements) > 1)
     late = (eqn.outvars[0] for eqn in copies if not all(map(graph.is_given, eqn.invars)))
@@ -148,6 +151,10 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         all(n == 1 for n in rows.values()),
         loop is None and len(fused) == len(members) > 1,
     )
+
+
+def _has_a_vector(eqn: JaxprEqn) -> bool:
+    return name_of(eqn) == "dot_general" and Contraction.of(eqn).has_a_vector
 
 
 def _stored(added: Sequence[JaxprEqn], proposal: Proposal) -> tuple[list[Atom], list[Atom]]:

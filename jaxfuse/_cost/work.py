@@ -267,6 +267,7 @@ class Meter:
         is_turned = rhs.storage_order[-1] == "summed"
         if rows == 1 or columns == 1:
             return work | {
+                "vector_dot": op.has_a_vector,
                 "handover": results * depth >= THREADED_ELEMENTS,
                 "stream": results * depth,
                 "turned_stream": right * (rows == count == 1 and is_turned),

@@ -132,6 +132,10 @@ class Contraction:
         return Contraction(self.eqn.replace(outvars=[result]), self.operands)
 
     @property
+    def has_a_vector(self) -> bool:
+        return any(operand.is_vector for operand in self.operands)
+
+    @property
     def is_symmetric(self) -> bool:
         """Whether the operation treats its two operands alike, so that they can be exchanged."""
         precision = self.eqn.params["precision"]

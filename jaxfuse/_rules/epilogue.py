@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -117,8 +118,12 @@ class _Epilogues:
 
     def _gains_nothing(self, eqn: JaxprEqn) -> bool:
         """XLA:CPU moves a branch's last cheap steps past the split again, at a cost in threads."""
+        operands = (x for x in eqn.invars if isinstance(x, Var))
+        is_packed = any(self.graph.reuse_of([x]) == math.inf for x in operands)
         last: JaxprEqn | None = eqn
-        while last and name_of(last) in ARITHMETIC and self.planner.machine.is_cpu:
+        while (
+            last and name_of(last) in ARITHMETIC and self.planner.machine.is_cpu and not is_packed
+        ):
             users = set(self.graph.users.get(last.outvars[0], ()))
             if len(users) != 1:
                 return False

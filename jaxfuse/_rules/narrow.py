@@ -33,17 +33,13 @@ def apply(graph: Graph, planner: Planner) -> None:
             continue
         is_layer = weight.stored in graph.slices
         # "slices" does better, if it finds the dot as it is written.
-        if is_layer and widening.is_widened_whole(weight.stored) and _has_a_vector(op):
+        if is_layer and widening.is_widened_whole(weight.stored) and op.has_a_vector:
             continue
         # A weight that is widened once for several dots would be widened for each.
         is_alone = all(graph.sole_user(step.outvars[0]) for step in weight.steps)
         if is_alone and weight.readers == 1 and graph.is_given(weight.stored):
             propose = functools.partial(_propose, graph, weight, is_layer)
             planner.rewrite(graph, "narrow", [op.eqn], propose)
-
-
-def _has_a_vector(op: Contraction) -> bool:
-    return any(operand.is_vector for operand in op.operands)
 
 
 def _propose(

@@ -147,7 +147,7 @@ def _propose(
     # In a narrow type, what XLA fuses with the values that are left can cost more than is saved.
     types = (aval(y).dtype for y in choice.passed)
     is_narrow = any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in types)
-    return Proposal(replacements, riskless=True, doubts=["narrow"] * is_narrow)
+    return Proposal(replacements, riskless=True, doubts=["narrow_recompute"] * is_narrow)
 
 
 def _repeat(body: Graph, eqns: Sequence[JaxprEqn], values: dict[Var, Atom]) -> None:
