@@ -184,6 +184,16 @@ def test_the_last_cheap_steps_of_a_branch_stay_after_the_split(finish, merged):
     assert ("epilogue" in rules) == merged
 
 
+@pytest.mark.parametrize("width", [128, 512])
+def test_a_stack_that_is_widened_whole_is_cut_late_only_for_large_weights(width):
+    def fn(x, stack):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0]
+
+    sizes = (4, width), (2**24 // width**2, width, width)
+    rules = merged_rules(fn, *(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in sizes))
+    assert ("slices" in rules) == (width == 512 and jax.__version_info__ < (0, 11))
+
+
 @pytest.mark.parametrize(("columns", "is_made"), [(4, True), (24, False)])
 def test_a_slice_is_cut_out_late_only_if_it_outweighs_its_result(columns, is_made):
     def fn(stacks, w):

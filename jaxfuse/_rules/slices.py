@@ -18,7 +18,7 @@ from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost import widening
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
-from jaxfuse._cost.work import LAST_CACHE_BYTES
+from jaxfuse._cost.work import LAST_CACHE_BYTES, THREADED_ELEMENTS
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Fact
@@ -50,7 +50,9 @@ def apply(loop: Loop, planner: Planner) -> None:
     readings = list(filter(None, found))
     is_large = len(readings) > 1 and sum(each.entries for each in readings) >= LEAST_LAYER_ENTRIES
     index = functools.cache(functools.partial(_index, loop))
-    widened = {each.stored for each in readings if widening.is_widened_whole(each.stored)}
+    # Branches run one after another, where small dots would have run side by side.
+    threaded = (each.stored for each in readings if each.entries >= THREADED_ELEMENTS)
+    widened = set(filter(widening.is_widened_whole, threaded))
     sources = loop.consts | loop.xs
     if sum(4 * entries(sources[stored]) for stored in widened) <= LAST_CACHE_BYTES:
         widened.clear()
