@@ -111,6 +111,29 @@ def test_a_call_that_would_save_only_microseconds_runs_as_written(rows, merged):
     assert_same(jaxfuse.combine_parallel(heads)(*args), heads(*args))
 
 
+@pytest.mark.parametrize(("count", "is_made"), [(1, True), (16, False)])
+def test_a_slight_saving_does_not_risk_the_threads_of_a_loop_of_many_short_dots(count, is_made):
+    def loss(weights, xs):
+        def step(level, _):
+            return jnp.mean(sum((x + level) @ w for x, w in zip(xs, weights)) ** 2), None
+
+        return lax.scan(step, 0.0, length=32)[0]
+
+    args = random([(160, 48)] * count, [(96, 160)] * count)
+    weights, xs = jax.tree.map(lambda x: x / 16, args)
+    (group,) = (g for g in jaxfuse.explain(jax.grad(loss), *args).groups if g.rule == "recompute")
+    assert group.estimate > 1.1
+    assert group.merged == is_made
+    assert is_made or "too little" in group.reason
+    assert_same(jaxfuse.combine_parallel(jax.grad(loss))(weights, xs), jax.grad(loss)(weights, xs))
+
+
+@pytest.mark.parametrize(("count", "merged"), [(4, True), (20, False)])
+def test_a_join_before_a_loop_needs_the_full_margin_if_it_outgrows_the_cache(count, merged):
+    rules = merged_rules(recurrence, shapes(1, 512), [shapes(512, 512)] * count)
+    assert ("shared" in rules) == merged
+
+
 @pytest.mark.parametrize(("depth", "merged"), [(8, False), (512, True)])
 def test_saved_launches_do_not_pay_for_a_rewrite(depth, merged):
     """XLA fuses small kernels, so a loop of them is far quicker than its launches suggest."""
@@ -134,17 +157,19 @@ def test_a_dot_that_no_rule_touches_keeps_the_form_that_xla_would_give_it(dtype,
     assert_same(fused(*args), jax.jit(fn)(*args))
 
 
+@pytest.mark.parametrize("rows", [4, 40])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_a_constant_that_xla_turns_as_it_widens_it_keeps_its_transpose(dtype):
+def test_a_constant_that_xla_turns_as_it_widens_it_keeps_its_transpose(dtype, rows):
     def fn(h, w, wide):
         def step(h, _):
             return jnp.tanh(h @ w.T + (h @ wide)[:, :1]), None
 
         return lax.scan(step, h, length=16)[0]
 
-    args = [x.astype(dtype) / 8 for x in random((4, 64), (64, 64), (64, 4096))]
+    args = [x.astype(dtype) / 8 for x in random((rows, 64), (64, 64), (64, 4096))]
     fused = jax.jit(jaxfuse.combine_parallel(fn))
-    is_widened = dtype == "float16" or (dtype == "bfloat16" and jax.__version_info__ < (0, 11))
+    has_fast_kernel = rows == 4 and jax.__version_info__ >= (0, 11)
+    is_widened = dtype == "float16" or (dtype == "bfloat16" and not has_fast_kernel)
     assert merged_rules(fn, *args) == {"select"}
     assert count_lowered(fused.lower(*args))["transpose"] == is_widened
     assert_same(fused(*args), jax.jit(fn)(*args))

@@ -30,6 +30,9 @@ class Machine:
     wary_seconds: Mapping[str, float] = field(default_factory=dict)
     # Other kernels may wake other threads. At those prices, a whole call must save more than that.
     least_saving: float = -math.inf
+    # A loop that is changed may stop running its short dots side by side. The call must also save
+    # this share of their time.
+    overlap_share: float = 0.0
 
     @property
     def wary(self) -> "Machine":
@@ -122,6 +125,7 @@ CPU = Machine(
         "sunk_dot": 5e-5 if compat.VERSION < (0, 12) else 0,
     },
     least_saving=2e-4,
+    overlap_share=0.5,
 )
 
 

@@ -18,6 +18,7 @@ from jaxfuse._cost.lifetimes import Lifetimes
 from jaxfuse._cost.machines import machine_for
 from jaxfuse._cost.margins import margins
 from jaxfuse._cost.memory import MemoryBudget
+from jaxfuse._cost.overlap import overlap_seconds
 from jaxfuse._cost.proposal import Estimate, Proposal, estimate
 from jaxfuse._cost.stakes import bytes_at_stake
 from jaxfuse._cost.work import ANY_SIZES, Meter, Sizes
@@ -74,6 +75,7 @@ class Planner:
         # Whether a wrong guess at what XLA does could take the result past the bound on memory.
         self.doubts_memory = False
         self._wary_savings: list[float] = []
+        self._least_saving = self.machine.least_saving
         self._meters: list[Meter] = []
         self._lifetimes = Lifetimes()
         self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
@@ -91,15 +93,17 @@ class Planner:
         for meter in (*self._meters, *self._wary_meters):
             meter.forget(graph)
 
-    def finish(self, graphs: Iterable[Graph]) -> None:
+    def finish(self, graphs: Sequence[Graph]) -> None:
         """With every graph of a program that has changed."""
         at_stake = sum(bytes_at_stake(self._meters[0].within(graph)) for graph in graphs)
         self.doubts_memory = self.budget.is_in_doubt(at_stake)
+        overlap = sum(overlap_seconds(self._wary_meters[0].within(graph)) for graph in graphs)
+        self._least_saving += self.machine.overlap_share * overlap
 
     @property
     def gains_little(self) -> bool:
-        """Whether it has only rearranged the same work, to save less than a wait for a thread."""
-        return bool(self._wary_savings) and sum(self._wary_savings) < self.machine.least_saving
+        """Whether it has only rearranged the same work, to save less than threads may cost."""
+        return bool(self._wary_savings) and sum(self._wary_savings) < self._least_saving
 
     def seconds(self, jaxpr: Jaxpr) -> float:
         """A rough price of the whole program, once it is rewritten."""
@@ -296,8 +300,9 @@ class Planner:
             merged, reason = False, f"{reason[:-1]}, but {shortage}."
         expected = offer.estimate
         if merged and not (offer.proposal.loop and offer.proposal.riskless):
-            saving = offer.wary.saving * graph.runs if rule in REARRANGING else math.inf
-            self._wary_savings.append(saving)
+            # What it is credited with for later rewrites, those will count.
+            saving = offer.wary.saving - offer.proposal.credit.get("second", 0)
+            self._wary_savings.append(saving * graph.runs if rule in REARRANGING else math.inf)
         self.decisions.append(
             Decision(name, kind, merged, expected.seconds_before, expected.speedup)
         )

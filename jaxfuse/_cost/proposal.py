@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Dim, name_of
 from jaxfuse._cost.fusing import is_only_reduced
-from jaxfuse._cost.work import IN_PLACE_ROWS, Meter, is_pointwise
+from jaxfuse._cost.work import IN_PLACE_ROWS, LAST_CACHE_BYTES, Meter, is_pointwise
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.loop import Loop
@@ -129,6 +129,8 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
     # With many rows, a dot is bound by arithmetic, and a join saves it little.
     has_many_rows = meter.machine.is_cpu and any(n > IN_PLACE_ROWS for n in rows.values())
     is_hoisted = each_step * HOISTED_SHARE < copied and not any(strides) and not has_many_rows
+    # A copy that outgrows the cache takes the room below which memory costs no time.
+    is_hoisted &= not meter.machine.is_cpu or copied <= LAST_CACHE_BYTES
     is_prepaid = (
         len(members) > 1
         and not proposal.is_doubtful

@@ -1,6 +1,5 @@
 """Which weights XLA:CPU converts to float32 before it multiplies by them."""
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jaxfuse._graph.builder import entries
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CUTS
-from jaxfuse._graph.weights import has_bfloat16_kernel, way_back
+from jaxfuse._graph.weights import has_bfloat16_kernel, is_turned_for_a_vector, way_back
 
 # A smaller weight is widened in the nearest caches.
 LEAST_ELEMENTS = 2**14
@@ -42,9 +41,7 @@ def widened_weight(graph: Graph, op: Contraction) -> Weight | None:
     value, steps = way_back(graph, own.value)
     if aval(value).dtype.itemsize >= 4 or not isinstance(value, Var):
         return None
-    rows = math.prod(other.sizes(other.free))
-    is_fused = rows == 1 and "transpose" in map(name_of, steps)
-    if is_fused or has_bfloat16_kernel(op, has_one_row=rows == 1):
+    if is_turned_for_a_vector(other, steps) or has_bfloat16_kernel(op, other.is_vector):
         return None
     users = (user for user in graph.users.get(value, ()) if user)
     readers = sum(name_of(user) not in ("gather", *CUTS) for user in users)

@@ -1,19 +1,22 @@
 """What becomes of a weight between the way it is stored and its dot."""
 
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._graph.builder import entries, shape
-from jaxfuse._graph.contraction import Contraction
+from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import JOINS, VIEWS
 
 # What may lie between a stored weight and its dot: casts, scales, zero points and views.
 _STEPS = ("convert_element_type", "mul", "div", "sub", "add", *VIEWS, *JOINS)
 _MOST_STEPS = 8
+# With more, XLA:CPU's kernel for bfloat16 loses to float32 if it has to turn its weight.
+_MOST_TURNED_ROWS = 16
 
 
 def way_back(graph: Graph, value: Atom) -> tuple[Atom, list[JaxprEqn]]:
@@ -36,6 +39,11 @@ def has_bfloat16_kernel(op: Contraction, has_one_row: bool) -> bool:
     return has_wide_result or compat.VERSION >= (0, 11)
 
 
+def is_turned_for_a_vector(rows: Operand, steps: Sequence[JaxprEqn]) -> bool:
+    """As in `x @ w.T` for one row, which XLA:CPU does in a fused loop that needs no copy."""
+    return rows.is_vector and "transpose" in map(name_of, steps)
+
+
 def is_turned_before_the_loop(graph: Graph, eqn: JaxprEqn | None) -> bool:
     """Whether it is a transpose of a narrow constant that XLA:CPU does once, as it widens it.
 
@@ -46,7 +54,12 @@ def is_turned_before_the_loop(graph: Graph, eqn: JaxprEqn | None) -> bool:
     (weight,) = eqn.outvars
     dots = (x for x in graph.users.get(weight, ()) if x and name_of(x) == "dot_general")
     ops = (Contraction.of(dot) for dot in dots if dot.invars[1] is weight)
-    return aval(weight).dtype.itemsize < 4 and any(
-        not op.operands[0].is_vector and not has_bfloat16_kernel(op, has_one_row=False)
-        for op in ops
-    )
+    return aval(weight).dtype.itemsize < 4 and any(map(_is_slow_to_turn, ops))
+
+
+def _is_slow_to_turn(op: Contraction) -> bool:
+    rows = op.operands[0]
+    if not has_bfloat16_kernel(op, has_one_row=False):
+        return not rows.is_vector
+    count = math.prod(rows.sizes(rows.free))
+    return not isinstance(count, int) or count > _MOST_TURNED_ROWS

@@ -105,8 +105,8 @@ def _in_pieces(
 
     def step(carry: tuple[Any, jax.Array], _: None) -> tuple[tuple[Any, jax.Array], None]:
         (start, whole), size = carry, part.shape[axis]
-        cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-        parts = (x if a is None else cut(x, start, size, a) for x, a in zip(operands, axes))
+        cut = functools.partial(along.window, start=start, size=size)
+        parts = (x if a is None else cut(x, axis=a) for x, a in zip(operands, axes))
         (result,) = compat.evaluate(piece, *parts)
         whole = lax.dynamic_update_slice_in_dim(whole, result, start, axis)
         return (lax.add(start, np.int32(size)), whole), None

@@ -24,7 +24,7 @@ from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.splice import can_splice, splice
-from jaxfuse._graph.weights import way_back
+from jaxfuse._graph.weights import is_turned_for_a_vector, way_back
 from jaxfuse._rules import along, confining, strips
 
 # A smaller layer stays in the cache, and threads copy its weights side by side.
@@ -130,10 +130,9 @@ def _propose(
 
 
 def _is_read_in_its_stack(reading: Reading) -> bool:
-    """As `x @ w.T` is for one row, by a fused loop that needs no copy."""
     *steps, reader = reading.eqns
-    is_turned = name_of(reader) == "dot_general" and "transpose" in map(name_of, steps)
-    return is_turned and Contraction.of(reader).operands[0].is_vector
+    is_dot = name_of(reader) == "dot_general"
+    return is_dot and is_turned_for_a_vector(Contraction.of(reader).operands[0], steps)
 
 
 def _numbers(*, count: int) -> jax.Array:
