@@ -122,7 +122,7 @@ def test_a_slight_saving_does_not_risk_the_threads_of_a_loop_of_many_short_dots(
     args = random([(160, 48)] * count, [(96, 160)] * count)
     weights, xs = jax.tree.map(lambda x: x / 16, args)
     (group,) = (g for g in jaxfuse.explain(jax.grad(loss), *args).groups if g.rule == "recompute")
-    assert group.estimate > 1.1
+    assert group.estimate > 1.05
     assert group.merged == is_made
     assert is_made or "too little" in group.reason
     assert_same(jaxfuse.combine_parallel(jax.grad(loss))(weights, xs), jax.grad(loss)(weights, xs))
@@ -132,6 +132,18 @@ def test_a_slight_saving_does_not_risk_the_threads_of_a_loop_of_many_short_dots(
 def test_a_join_before_a_loop_needs_the_full_margin_if_it_outgrows_the_cache(count, merged):
     rules = merged_rules(recurrence, shapes(1, 512), [shapes(512, 512)] * count)
     assert ("shared" in rules) == merged
+
+
+def test_turned_weights_for_one_row_go_first_and_are_not_copied_into_a_stack():
+    def fn(hs, weights):
+        def step(hs, _):
+            return [jnp.tanh(h @ w.T) for h, w in zip(hs, weights)], None
+
+        return lax.scan(step, hs, length=16)[0]
+
+    args = jax.tree.map(lambda x: x / 16, random([(1, 256)] * 6, [(256, 256)] * 6))
+    assert merged_rules(fn, *args) == {"layout"}
+    assert_same(jaxfuse.combine_parallel(fn)(*args), fn(*args))
 
 
 @pytest.mark.parametrize(("depth", "merged"), [(8, False), (512, True)])

@@ -60,6 +60,14 @@ def apply(graph: Graph, planner: Planner) -> None:
                 planner.carry_out(graph, offer)
 
 
+def mends_a_vector_product(graph: Graph, planner: Planner, op: Contraction) -> bool:
+    """Whether this rule will make `x @ w.T` fast for one row, with no copy of the weight."""
+    is_large = joining.elements(planner, op.eqn.invars[1]) >= LEAST_ELEMENTS
+    if not (planner.uses("layout") and is_large and op.operands[0].is_vector):
+        return False
+    return op.operands[1].storage_order[-1] == "summed" and _is_candidate(graph, planner, op)
+
+
 def _is_candidate(graph: Graph, planner: Planner, op: Contraction) -> bool:
     if not planner.machine.is_cpu or not op.is_symmetric or op.operands[0].batch:
         return False

@@ -11,7 +11,7 @@ from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph, identity
 from jaxfuse._graph.primitives import CUTS
 from jaxfuse._graph.schedule import buckets_by_key
-from jaxfuse._rules import joining
+from jaxfuse._rules import joining, layout
 from jaxfuse._rules.epilogue import sweep_with_epilogues
 
 
@@ -31,6 +31,9 @@ def apply(graph: Graph, planner: Planner) -> None:
             # Dots that share an operand are better joined, or left apart, than given copies of it.
             uses = Counter(identity(x) for eqn in ready for x in eqn.invars)
             ready = [eqn for eqn in ready if all(uses[identity(x)] == 1 for x in eqn.invars)]
+            # A stack would be credited with that gain, and pay a copy for it.
+            ops = map(Contraction.of, ready)
+            ready = [op.eqn for op in ops if not layout.mends_a_vector_product(graph, planner, op)]
         # Nearly every layer offers a stack, and the cost model's answer to each is the same.
         operands = [graph.viewed(x) for eqn in ready for x in eqn.invars]
         kind = key, *((graph.reuse_of([x]), graph.producer(x, *CUTS) is None) for x in operands)
