@@ -59,7 +59,7 @@ def test_a_vector_never_meets_a_transposed_weight_on_the_right():
     def head(x, embedding):
         return x @ embedding.T
 
-    args = random((1, 512), (1024, 512))
+    args = random((1, 512), (4096, 512))
     assert merged_rules(head, *args) == {"layout"}
     assert_same(jaxfuse.combine_parallel(head)(*args), head(*args))
 
@@ -109,6 +109,16 @@ def test_a_call_that_would_save_only_microseconds_runs_as_written(rows, merged):
     assert (report.dots_after == 1) == merged
     assert merged or "too little" in report.groups[0].reason
     assert_same(jaxfuse.combine_parallel(heads)(*args), heads(*args))
+
+
+@pytest.mark.parametrize(("width", "is_made"), [(16, False), (1024, True)])
+def test_constants_leave_a_loop_only_if_the_call_saves_enough(width, is_made):
+    def fn(h, a, b):
+        return lax.scan(lambda h, _: (jnp.tanh(h @ jnp.concatenate([a, b])), None), h, length=8)[0]
+
+    args = [x / width for x in random((2, width), (width // 2, width), (width // 2, width))]
+    assert ("hoist" in merged_rules(fn, *args)) == is_made
+    assert_same(jaxfuse.combine_parallel(fn)(*args), fn(*args))
 
 
 @pytest.mark.parametrize(("count", "is_made"), [(1, True), (16, False)])

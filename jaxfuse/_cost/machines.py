@@ -26,7 +26,7 @@ class Machine:
     # must also halve their time or save this much; less, if its joins are prepaid.
     slack: float = 0.0
     prepaid_slack: float = 0.0
-    # Prices for launches that favour no rewrite: XLA may fuse small kernels into one.
+    # Prices that favour no rewrite, for work that varies most: XLA may fuse small kernels into one.
     wary_seconds: Mapping[str, float] = field(default_factory=dict)
     # Other kernels may wake other threads. At those prices, a whole call must save more than that.
     least_saving: float = -math.inf
@@ -121,6 +121,8 @@ CPU = Machine(
         # library, which is slow to start.
         "vector_dot": -4e-7,
         "first_matrix": 3e-6,
+        # A turned weight is often read by a fused loop, or from the cache.
+        "turned_stream": 1.5e-10,
         # Older versions hand a sum over all steps to their pool of threads, however small it is.
         "sunk_dot": 5e-5 if compat.VERSION < (0, 12) else 0,
     },

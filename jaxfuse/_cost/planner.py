@@ -75,6 +75,8 @@ class Planner:
         # Whether a wrong guess at what XLA does could take the result past the bound on memory.
         self.doubts_memory = False
         self._wary_savings: list[float] = []
+        # Those of constants that leave a loop, which other rewrites may have counted on already.
+        self._hoisted_savings: list[float] = []
         self._least_saving = self.machine.least_saving
         self._meters: list[Meter] = []
         self._lifetimes = Lifetimes()
@@ -103,7 +105,8 @@ class Planner:
     @property
     def gains_little(self) -> bool:
         """Whether it has only rearranged the same work, to save less than threads may cost."""
-        return bool(self._wary_savings) and sum(self._wary_savings) < self._least_saving
+        savings = self._wary_savings or self._hoisted_savings
+        return bool(savings) and sum(savings) < self._least_saving
 
     def seconds(self, jaxpr: Jaxpr) -> float:
         """A rough price of the whole program, once it is rewritten."""
@@ -299,10 +302,12 @@ class Planner:
         if merged and (shortage := self.reserve_memory(graph, rule, offer, answer is not None)):
             merged, reason = False, f"{reason[:-1]}, but {shortage}."
         expected = offer.estimate
-        if merged and not (offer.proposal.loop and offer.proposal.riskless):
+        if merged:
+            is_constant = offer.proposal.loop and offer.proposal.riskless
+            savings = self._hoisted_savings if is_constant else self._wary_savings
             # What it is credited with for later rewrites, those will count.
             saving = offer.wary.saving - offer.proposal.credit.get("second", 0)
-            self._wary_savings.append(saving * graph.runs if rule in REARRANGING else math.inf)
+            savings.append(saving * graph.runs if rule in REARRANGING else math.inf)
         self.decisions.append(
             Decision(name, kind, merged, expected.seconds_before, expected.speedup)
         )
