@@ -97,8 +97,11 @@ def launches_table(results: Results) -> str:
 def audits_table() -> str:
     paths = sorted((HERE / "sweeps").glob("audit_*.jsonl"))
     files = (list(map(json.loads, path.read_text().splitlines())) for path in paths)
-    lines = ([f"{m['jax']}, {m['device']}", *audit.summary(cases)] for m, *cases in files)
-    return table(["JAX", "cases", "rewritten", "geometric mean", "below 0.95x", "worst"], lines)
+    lines = (
+        [f"{m['jax']}, {m['device']}", str(m["seed"]), *audit.summary(cases)] for m, *cases in files
+    )
+    heads = ["JAX", "seed", "cases", "rewritten", "geometric mean", "below 0.95x", "worst"]
+    return table(heads, lines)
 
 
 def chart(results: Results) -> None:
