@@ -4,6 +4,7 @@ read: the time to read the weights once; no_RULE: "auto" without a rule, or `abl
 the peers enzyme, torch and relax; on a GPU, XLA's DotMerger merger_off and merger_raised."""
 
 import importlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -88,11 +89,17 @@ def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
 def compiled(step: Callable[..., Any], args: tuple[Any, ...], **options: Any) -> Variant:
     lowered = jax.jit(step).lower(*args)
     program = lowered.compile(options or None)
-    # The first line has the function's name.
-    text = None if options else lowered.as_text().partition("\n")[2]
+    text = None if options else anonymous(lowered.as_text())
     return Variant(
         partial(program, *args), text=text, temp_bytes=program.memory_analysis().temp_size_in_bytes
     )
+
+
+def anonymous(text: str) -> str:
+    """A program without its name and the order of its arguments, which a plan's dict changes."""
+    numbers: dict[str, int] = {}
+    body = re.sub(r"module @.*|func.func public @main.*", "", text)
+    return re.sub(r"%arg\d+", lambda arg: f"%arg{numbers.setdefault(arg[0], len(numbers))}", body)
 
 
 def reading(params: Any) -> Variant:
