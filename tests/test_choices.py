@@ -55,25 +55,29 @@ def test_weights_that_outgrow_the_cache_are_packed_output_first(layers, turned, 
     assert ("layout" in merged_rules(plan)) == turned
 
 
-def test_a_vector_never_meets_a_transposed_weight_on_the_right():
-    def head(x, embedding):
-        return x @ embedding.T
+@pytest.mark.parametrize(("depth", "has_bias"), [(512, False), (512, True), (4096, False)])
+def test_a_transposed_weight_goes_before_a_vector_unless_xla_reads_it_fast(depth, has_bias):
+    def head(x, embedding, bias):
+        return x @ embedding.T + bias if has_bias else x @ embedding.T
 
-    args = random((1, 512), (4096, 512))
-    assert merged_rules(head, *args) == {"layout"}
+    args = random((1, depth), (2**21 // depth, depth), (2**21 // depth,))
+    is_fused = jax.__version_info__ < (0, 11) and depth == 512 and not has_bias
+    assert merged_rules(head, *args) == (set() if is_fused else {"layout"})
     assert_same(jaxfuse.combine_parallel(head)(*args), head(*args))
 
 
+@pytest.mark.parametrize(("depth", "width"), [(96, 16), (192, 9)])
 @pytest.mark.parametrize(("window", "merged"), [(1, False), (3, True)])
-def test_kernel_gradients_merge_only_where_windows_overlap(window, merged):
+def test_kernel_gradients_merge_only_where_windows_overlap(window, merged, depth, width):
     def gradients(x, cotangents):
         def conv(k):
             layout = ("NHWC", "HWIO", "NHWC")
             return lax.conv_general_dilated(x, k, (1, 1), "SAME", dimension_numbers=layout)
 
-        return [jax.linear_transpose(conv, shapes(window, window, 96, 16))(g) for g in cotangents]
+        kernel = shapes(window, window, depth, width)
+        return [jax.linear_transpose(conv, kernel)(g) for g in cotangents]
 
-    rules = merged_rules(gradients, shapes(2, 24, 24, 96), [shapes(2, 24, 24, 16)] * 6)
+    rules = merged_rules(gradients, shapes(2, 24, 24, depth), [shapes(2, 24, 24, width)] * 6)
     assert ("shared" in rules) == merged
 
 
@@ -138,6 +142,36 @@ def test_a_slight_saving_does_not_risk_the_threads_of_a_loop_of_many_short_dots(
     assert_same(jaxfuse.combine_parallel(jax.grad(loss))(weights, xs), jax.grad(loss)(weights, xs))
 
 
+@pytest.mark.parametrize(("dtype", "merged"), [("float16", False), ("float32", True)])
+def test_a_loop_of_converted_dots_has_more_to_lose_with_its_threads(dtype, merged):
+    def loss(weights, x):
+        def step(level, _):
+            shifted = x + level
+            return sum(jnp.mean(jnp.abs(shifted @ w) ** 2) for w in weights), None
+
+        return lax.scan(step, x[0, 0], length=64)[0]
+
+    weight, x = (jax.ShapeDtypeStruct(size, dtype) for size in [(80, 12), (10, 80)])
+    groups = jaxfuse.explain(jax.grad(loss), [weight] * 12, x).groups
+    assert any(group.merged for group in groups) == merged
+    assert merged or any("too little" in group.reason for group in groups)
+
+
+@pytest.mark.parametrize(
+    ("count", "width", "is_made"),
+    [(3, 1024, True), (12, 512, False), (24, 512, True), (96, 256, False)],
+)
+def test_a_layer_of_many_parallel_dots_is_cut_late_only_if_it_is_large(count, width, is_made):
+    def fn(x, stacks):
+        def layer(x, weights):
+            return sum(jnp.tanh(x @ w) for w in weights), None
+
+        return lax.scan(layer, x, stacks)[0]
+
+    rules = merged_rules(fn, shapes(2, width), [shapes(4, width, width)] * count)
+    assert ("slices" in rules) == is_made
+
+
 @pytest.mark.parametrize(("count", "merged"), [(4, True), (20, False)])
 def test_a_join_before_a_loop_needs_the_full_margin_if_it_outgrows_the_cache(count, merged):
     rules = merged_rules(recurrence, shapes(1, 512), [shapes(512, 512)] * count)
@@ -152,7 +186,7 @@ def test_turned_weights_for_one_row_go_first_and_are_not_copied_into_a_stack():
         return lax.scan(step, hs, length=16)[0]
 
     args = jax.tree.map(lambda x: x / 16, random([(1, 256)] * 6, [(256, 256)] * 6))
-    assert merged_rules(fn, *args) == {"layout"}
+    assert merged_rules(fn, *args) == ({"layout"} if jax.__version_info__ >= (0, 11) else set())
     assert_same(jaxfuse.combine_parallel(fn)(*args), fn(*args))
 
 

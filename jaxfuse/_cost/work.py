@@ -319,12 +319,17 @@ def is_depthwise(op: Contraction) -> bool:
 
 
 def is_pointwise(eqn: JaxprEqn) -> bool:
-    """Whether it is a convolution whose window is one point."""
-    return name_of(eqn) == "conv_general_dilated" and set(_spatial(Contraction.of(eqn), 1)) == {1}
+    """Whether it is a convolution whose window is one point, or the gradient of such a kernel."""
+    if name_of(eqn) != "conv_general_dilated":
+        return False
+    op = Contraction.of(eqn)
+    return {1} in (set(_spatial(op, 1)), set(_spatial(op, 2)))
 
 
 def _spatial(op: Contraction, side: int) -> list[Dim]:
-    return [shape(op.eqn.invars[side])[a] for a in op.eqn.params["dimension_numbers"][side][2:]]
+    """Of the image, the kernel or the result."""
+    sizes = shape((*op.eqn.invars, op.result)[side])
+    return [sizes[axis] for axis in op.eqn.params["dimension_numbers"][side][2:]]
 
 
 def fast_order(rank: int) -> lax.ConvDimensionNumbers:

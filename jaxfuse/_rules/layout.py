@@ -13,14 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
-from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._cost.widening import widened_weight
 from jaxfuse._cost.work import TILE
-from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.load import FUSED_DEPTH
+from jaxfuse._graph.primitives import VIEWS
 from jaxfuse._rules import joining
 
 # Below this, a weight stays in the nearest caches, and the order makes no difference.
@@ -54,14 +57,13 @@ def apply(graph: Graph, planner: Planner) -> None:
         graph.refresh(eqn)
         if joining.elements(planner, eqn.invars[1]) < LEAST_ELEMENTS:
             continue
-        if (op := Contraction.of(eqn)).mergeable and _is_candidate(graph, planner, op):
-            offer = planner.choose(graph, "layout", [[op.eqn]], propose)
-            if offer is not None:
-                planner.carry_out(graph, offer)
+        op = Contraction.of(eqn)
+        if op.mergeable and _is_candidate(graph, planner, op) and not _is_fast_already(graph, op):
+            planner.rewrite(graph, "layout", [op.eqn], propose)
 
 
 def mends_a_vector_product(graph: Graph, planner: Planner, op: Contraction) -> bool:
-    """Whether this rule will make `x @ w.T` fast for one row, with no copy of the weight."""
+    """Whether `x @ w.T` for one row is fast once this rule has run, with no copy of the weight."""
     is_large = joining.elements(planner, op.eqn.invars[1]) >= LEAST_ELEMENTS
     if not (planner.uses("layout") and is_large and op.operands[0].is_vector):
         return False
@@ -81,6 +83,21 @@ def _is_candidate(graph: Graph, planner: Planner, op: Contraction) -> bool:
     # Turning such a weight would widen it, and "narrow" does better.
     is_real &= not (op.operands[0].is_vector and widened_weight(graph, op))
     return lopsided and is_ready and is_real and graph.mesh is None and not op.is_sharded(graph)
+
+
+def _is_fast_already(graph: Graph, op: Contraction) -> bool:
+    """Before JAX 0.11, XLA:CPU runs `x @ w.T` for one row as a fused loop on all its threads.
+
+    A dot that it fuses with an addition instead gets a transposed copy of the weight.
+    """
+    rows, weight = op.operands
+    if compat.VERSION >= (0, 11) or not rows.is_vector or weight.storage_order[-1] != "summed":
+        return False
+    user = graph.sole_user(op.result)
+    while user and name_of(user) in VIEWS:
+        user = graph.sole_user(user.outvars[0])
+    is_added = user is not None and name_of(user) in ("add", "add_any")
+    return not is_added and entries(rows.value, symbolic=1) < FUSED_DEPTH
 
 
 def _is_free_to_turn(graph: Graph, op: Contraction) -> bool:

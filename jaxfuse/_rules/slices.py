@@ -5,6 +5,7 @@ before they are read. For some narrow types it also widens every layer's, before
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost import widening
+from jaxfuse._cost.lifetimes import Lifetimes
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._cost.work import LAST_CACHE_BYTES, THREADED_ELEMENTS
@@ -29,6 +31,8 @@ from jaxfuse._rules import along, confining, strips
 
 # A smaller layer stays in the cache, and threads copy its weights side by side.
 LEAST_LAYER_ENTRIES = 2**21
+# With more dots that can start together, XLA keeps every thread busy as the loop is written.
+MOST_SIDE_BY_SIDE = 4
 # A weight is this many times the size of its dot's other arrays.
 LEAST_RATIO = 2
 
@@ -48,7 +52,7 @@ def apply(loop: Loop, planner: Planner) -> None:
         return
     found = (_reading(loop, eqn) for eqn in body.of_kind(["dot_general", "cond"]))
     readings = list(filter(None, found))
-    is_large = len(readings) > 1 and sum(each.entries for each in readings) >= LEAST_LAYER_ENTRIES
+    is_large = _leaves_the_cache(loop, readings)
     index = functools.cache(functools.partial(_index, loop))
     # Branches run one after another, where small dots would have run side by side.
     threaded = (each.stored for each in readings if each.entries >= THREADED_ELEMENTS)
@@ -61,6 +65,16 @@ def apply(loop: Loop, planner: Planner) -> None:
             is_mapped = reading.stored in widened
             propose = functools.partial(_propose, loop, planner, reading, index, is_mapped)
             planner.rewrite(body, "slices", reading.eqns[-1:], propose)
+
+
+def _leaves_the_cache(loop: Loop, readings: Sequence[Reading]) -> bool:
+    """Whether a layer is large enough to make up for the threads that its branches lose."""
+    level = functools.partial(Lifetimes().level, loop.body)
+    crowd = max(Counter(level(each.eqns[-1]) for each in readings).values(), default=0)
+    if crowd <= MOST_SIDE_BY_SIDE:
+        return len(readings) > 1 and sum(each.entries for each in readings) >= LEAST_LAYER_ENTRIES
+    threaded = (each.entries for each in readings if each.entries >= THREADED_ELEMENTS)
+    return sum(threaded) >= 2 * LEAST_LAYER_ENTRIES
 
 
 def _reading(loop: Loop, reader: JaxprEqn) -> Reading | None:

@@ -31,7 +31,7 @@ def apply(graph: Graph, planner: Planner) -> None:
             # Dots that share an operand are better joined, or left apart, than given copies of it.
             uses = Counter(identity(x) for eqn in ready for x in eqn.invars)
             ready = [eqn for eqn in ready if all(uses[identity(x)] == 1 for x in eqn.invars)]
-            # A stack would be credited with that gain, and pay a copy for it.
+            # What "layout" gains without a copy must not count as the gain of a stack.
             ops = map(Contraction.of, ready)
             ready = [op.eqn for op in ops if not layout.mends_a_vector_product(graph, planner, op)]
         # Nearly every layer offers a stack, and the cost model's answer to each is the same.
