@@ -86,6 +86,12 @@ def test_a_small_gain_is_told_from_larger_noise(clock, gain, dots):
     assert count_dots(measured(rules="shared"), *project_args()) == dots
 
 
+@pytest.mark.parametrize(("make_args", "dots"), [(narrow_heads, 1), (project_args, 3)])
+def test_a_slight_gain_counts_only_if_the_cost_model_expects_it(clock, make_args, dots):
+    clock.seconds_by_dots = lambda dots: 1.03 if dots > 1 else 1
+    assert count_dots(measured(rules="shared"), *make_args()) == dots
+
+
 def test_a_spell_of_noise_does_not_overrule_the_cost_model(clock):
     clock.seconds_by_dots = lambda dots: 1 / dots if clock.rounds_run < 20 else dots
     assert count_dots(measured(), *narrow_heads()) == 1

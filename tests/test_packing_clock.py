@@ -15,14 +15,14 @@ from test_packing import gated, gated_params, held
 
 class Clock:
     def __init__(self):
-        self.speedup, self.largest, self.races = 1.5, 0, 0
+        self.speedup, self.seconds, self.largest, self.races = 1.5, 1.0, 0, 0
 
     def rounds(self, calls, agree):
         plain, packed = (jax.tree.leaves(call()) for call in calls)
         assert [y.shape for y in plain] == [y.shape for y in packed]
         self.races += 1
         self.largest = max(self.largest, *(held(call.args) for call in calls))
-        return itertools.repeat([self.speedup, 1.0])
+        return itertools.repeat([self.speedup * self.seconds, self.seconds])
 
 
 @pytest.fixture
@@ -57,12 +57,17 @@ def test_weights_move_only_if_that_measures_faster(clock, speedup, wanted):
     assert_same(plan.apply(plan.pack(params), x), model(params, x))
 
 
-@pytest.mark.parametrize(("speedup", "wanted"), [(1.5, "joined"), (0.9, "left")])
-def test_vectors_that_meet_a_large_matrix_are_timed(clock, speedup, wanted):
+@pytest.mark.parametrize(
+    ("speedup", "seconds", "wanted"),
+    [(1.5, 1e-3, "joined"), (0.9, 1e-3, "left"), (1.5, 1e-4, "left")],
+    ids=["faster", "slower", "saves too little"],
+)
+def test_vectors_that_meet_a_large_matrix_are_timed(clock, speedup, seconds, wanted):
     def scores(heads, x):
         return [x @ head for head in heads]
 
-    clock.speedup, (heads, x) = speedup, random([(192,)] * 5, (2000, 192))
+    clock.speedup, clock.seconds = speedup, seconds
+    heads, x = random([(192,)] * 5, (2000, 192))
     plan = jaxfuse.prepack(scores, heads, x)
     assert (actions(plan), clock.races) == ({wanted}, 1)
     assert_same(plan.apply(plan.pack(heads), x), scores(heads, x))

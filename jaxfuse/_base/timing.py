@@ -54,6 +54,8 @@ class Standing(NamedTuple):
     low: float
     middle: float
     high: float
+    # The median of the seconds that the rival takes less.
+    saving: float
 
     def beats(self, least_gain: float) -> bool:
         """Whether the rival is surely faster, and probably by this much."""
@@ -70,7 +72,8 @@ def duel(
         times.append(seconds)
         low, middle, high = speedup(*zip(*times))
         error = 1.57 * (high - low) / len(times) ** 0.5
-        yield Standing(len(times), middle - error, middle, middle + error)
+        saving = statistics.median(before - after for before, after in times)
+        yield Standing(len(times), middle - error, middle, middle + error, saving)
 
 
 def _seconds(call: Call, repeats: int) -> float:

@@ -27,6 +27,8 @@ from jaxfuse._graph.load import DERIVED_CALL, OUR_CALL
 LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 9, 120
 # A challenger must surely be faster, and probably by this much.
 BEYOND_NOISE = 1.02
+# The same, to leave the program as written against the cost model. Of many tries, one may be lucky.
+BEYOND_LUCK = 1.04
 # Where the cost model was fitted, an estimate this far from even is not worth a compilation.
 CERTAIN = 3.0
 Realise = Callable[[Jaxpr], tuple[Jaxpr, Setting]]
@@ -150,15 +152,16 @@ class _Search:
         )
         # One race may take a third of the time that is left, so that others get a turn.
         deadline = time.monotonic() + self._seconds_left() / 3
+        least = BEYOND_NOISE if is_favourite or holder.merges else BEYOND_LUCK
 
         def is_final(now: timing.Standing) -> bool:
             has_lost = now.high < BEYOND_NOISE and not is_favourite
-            is_clear = now.rounds >= ENOUGH_ROUNDS and (now.low > BEYOND_NOISE or has_lost)
+            is_clear = now.rounds >= ENOUGH_ROUNDS and (now.low > least or has_lost)
             return is_clear or now.rounds == MOST_ROUNDS or self.agree(time.monotonic() > deadline)
 
         first = next(standings)
         self.trial_seconds = time.monotonic() - start
-        return next(filter(is_final, itertools.chain([first], standings))).beats(BEYOND_NOISE)
+        return next(filter(is_final, itertools.chain([first], standings))).beats(least)
 
     def _can_race(self, holder: _Candidate) -> bool:
         """Whether the time that is left is enough for the shortest race, going by one call."""

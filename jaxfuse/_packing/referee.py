@@ -20,6 +20,7 @@ from jaxfuse._base import timing
 from jaxfuse._base.compat import aval
 from jaxfuse._base.options import Options
 from jaxfuse._base.scopes import UNPACKING_SCOPE
+from jaxfuse._cost.machines import machine_for
 from jaxfuse._engine import trial, tuning_cache
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._packing.layout import Leaf, Pack, Part
@@ -86,8 +87,7 @@ class Referee:
         if not (is_plain and fits):
             return None
         # Joined vectors need another kind of kernel, whose time goes by their shared operand.
-        are_vectors = all(width == 1 for _, width in sizes)
-        if _elements(sizes) * (rows if are_vectors else 1) < LEAST_ELEMENTS:
+        if _elements(sizes) * (rows if _are_vectors(sizes) else 1) < LEAST_ELEMENTS:
             return None
         stored = jnp.dtype(pack.parts[0].leaf.dtype)
         while _elements(sizes) * stored.itemsize > MOST_BYTES:
@@ -112,6 +112,10 @@ def _elements(sizes: Sequence[tuple[int, int]]) -> int:
     return sum(map(math.prod, sizes))
 
 
+def _are_vectors(sizes: Sequence[tuple[int, int]]) -> bool:
+    return all(width == 1 for _, width in sizes)
+
+
 def _wins(case: Case, options: Options) -> bool:
     plain, packed = (_compiled(case, own, options) for own in (_as_written(case), [_packed(case)]))
     deadline = time.monotonic() + RACE_SECONDS
@@ -120,7 +124,10 @@ def _wins(case: Case, options: Options) -> bool:
         is_clear = not now.low <= LEAST_GAIN <= now.high
         return is_clear or now.rounds == MOST_ROUNDS or time.monotonic() > deadline
 
-    return next(filter(is_final, timing.duel(plain, packed, LEAST_ROUNDS))).beats(LEAST_GAIN)
+    standing = next(filter(is_final, timing.duel(plain, packed, LEAST_ROUNDS)))
+    # Another kind of kernel wakes other threads, at a cost that differs from program to program.
+    is_slight = standing.saving < machine_for(jax.default_backend()).least_saving
+    return standing.beats(LEAST_GAIN) and not (is_slight and _are_vectors(case.sizes))
 
 
 def _as_written(case: Case) -> list[Pack]:
