@@ -118,7 +118,7 @@ class Pack:
     def leaf_specs(self, spec: Sequence[Any]) -> list[list[Any]]:
         spec = (None, *spec) if self.unstacked else spec
         own = with_item(spec, self.axis) if self.stacked else spec
-        return [[own[axis] for axis in np.argsort(part.order)] for part in self.parts]
+        return [[own[axis] for axis in np.argsort(part.order).tolist()] for part in self.parts]
 
     def anonymous(self) -> "Pack":
         """Without names, so that repeated layers are equal."""
