@@ -66,9 +66,7 @@ def test_a_transposed_weight_goes_before_a_vector_unless_xla_reads_it_fast(depth
     assert_same(jaxfuse.combine_parallel(head)(*args), head(*args))
 
 
-@pytest.mark.parametrize(("depth", "width"), [(96, 16), (192, 9)])
-@pytest.mark.parametrize(("window", "merged"), [(1, False), (3, True)])
-def test_kernel_gradients_merge_only_where_windows_overlap(window, merged, depth, width):
+def merges_kernel_gradients(window, side, depth, width):
     def gradients(x, cotangents):
         def conv(k):
             layout = ("NHWC", "HWIO", "NHWC")
@@ -77,8 +75,20 @@ def test_kernel_gradients_merge_only_where_windows_overlap(window, merged, depth
         kernel = shapes(window, window, depth, width)
         return [jax.linear_transpose(conv, kernel)(g) for g in cotangents]
 
-    rules = merged_rules(gradients, shapes(2, 24, 24, depth), [shapes(2, 24, 24, width)] * 6)
-    assert ("shared" in rules) == merged
+    x, cotangent = (shapes(2, side, side, channels) for channels in (depth, width))
+    return "shared" in merged_rules(gradients, x, [cotangent] * 6)
+
+
+@pytest.mark.parametrize(("depth", "width"), [(96, 16), (192, 9)])
+@pytest.mark.parametrize(("window", "merged"), [(1, False), (3, True)])
+def test_kernel_gradients_merge_only_where_windows_overlap(window, merged, depth, width):
+    assert merges_kernel_gradients(window, 24, depth, width) == merged
+
+
+@pytest.mark.parametrize(("side", "depth"), [(36, 48), (56, 96)])
+@pytest.mark.parametrize(("width", "merged"), [(32, False), (8, True)])
+def test_kernel_gradients_over_large_images_merge_only_if_narrow(width, merged, side, depth):
+    assert merges_kernel_gradients(3, side, depth, width) == merged
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

@@ -19,6 +19,8 @@ HOISTED_SHARE = 8
 # A joined convolution may get a slower kernel than its parts: one of a single point, of which XLA
 # makes a dot if it is narrow, and a sum of kernel gradients.
 CONVOLUTION_DOUBT = 1.7
+# A kernel's gradient is long if each entry sums more terms than this.
+LONG_SUM = 1536
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Estimate:
     is_streamed: bool = False
     # Whether it merges dots whose results are only reduced.
     is_reduced: bool = False
+    # Whether it puts long gradients of kernels side by side.
+    is_long_gradient: bool = False
 
     @property
     def speedup(self) -> float:
@@ -102,7 +106,8 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         launches = sum(meter.work(eqn).get("kernel", 0) for eqn in added)
         after -= meter.machine.time({"kernel": launches - 1})
     is_sum = len(proposal.replacements) == 1
-    may_slow = is_pointwise(members[0]) or (is_sum and meter.is_kernel_gradient(members[0]))
+    is_gradient = meter.is_kernel_gradient(members[0])
+    may_slow = is_pointwise(members[0]) or (is_sum and is_gradient)
     if meter.machine.is_cpu and len(members) > 1 and may_slow:
         after *= CONVOLUTION_DOUBT
     written, read = _stored(added, proposal)
@@ -152,6 +157,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         repeats * is_contested,
         all(n == 1 for n in rows.values()),
         loop is None and len(fused) == len(members) > 1,
+        is_gradient and not is_sum and meter.terms(members[0]) > LONG_SUM,
     )
 
 
