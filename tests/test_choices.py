@@ -66,7 +66,7 @@ def test_a_transposed_weight_goes_before_a_vector_unless_xla_reads_it_fast(depth
     assert_same(jaxfuse.combine_parallel(head)(*args), head(*args))
 
 
-def merges_kernel_gradients(window, side, depth, width):
+def merges_kernel_gradients(window, side, depth, width, batch=2):
     def gradients(x, cotangents):
         def conv(k):
             layout = ("NHWC", "HWIO", "NHWC")
@@ -75,7 +75,7 @@ def merges_kernel_gradients(window, side, depth, width):
         kernel = shapes(window, window, depth, width)
         return [jax.linear_transpose(conv, kernel)(g) for g in cotangents]
 
-    x, cotangent = (shapes(2, side, side, channels) for channels in (depth, width))
+    x, cotangent = (shapes(batch, side, side, channels) for channels in (depth, width))
     return "shared" in merged_rules(gradients, x, [cotangent] * 6)
 
 
@@ -85,10 +85,10 @@ def test_kernel_gradients_merge_only_where_windows_overlap(window, merged, depth
     assert merges_kernel_gradients(window, 24, depth, width) == merged
 
 
-@pytest.mark.parametrize(("side", "depth"), [(36, 48), (56, 96)])
+@pytest.mark.parametrize(("batch", "side", "depth"), [(1, 23, 160), (1, 38, 96), (2, 36, 48)])
 @pytest.mark.parametrize(("width", "merged"), [(32, False), (8, True)])
-def test_kernel_gradients_over_large_images_merge_only_if_narrow(width, merged, side, depth):
-    assert merges_kernel_gradients(3, side, depth, width) == merged
+def test_kernel_gradients_merge_only_if_narrow(width, merged, batch, side, depth):
+    assert merges_kernel_gradients(3, side, depth, width, batch) == merged
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

@@ -103,8 +103,8 @@ CPU = Machine(
         "padded": 1.5,
         # A joined convolution may get a slower kernel.
         "convolution": 1.5 if compat.VERSION >= (0, 12) else 2.5,
-        # Over large images, a wide gradient of a kernel may be slower than its parts together.
-        "long_gradient": 2.2,
+        # A joined gradient of wide kernels may be slower than its parts together.
+        "wide_gradient": 3,
         # XLA converts a type below 32 bits around every copy.
         "narrow": 1.6,
         "narrow_recompute": 2.2,

@@ -43,7 +43,7 @@ def _doubts(members: Sequence[JaxprEqn], proposal: Proposal, expected: Estimate)
         "narrow": is_narrow and is_merge,
         "narrow_hoist": is_narrow and proposal.loop is not None,
         "convolution": is_merge and name_of(members[0]) == "conv_general_dilated",
-        "long_gradient": is_merge and expected.is_long_gradient,
+        "wide_gradient": is_merge and expected.is_wide_gradient,
         "reduced": expected.is_reduced,
     }
     return [doubt for doubt, is_so in holds.items() if is_so]

@@ -19,8 +19,8 @@ HOISTED_SHARE = 8
 # A joined convolution may get a slower kernel than its parts: one of a single point, of which XLA
 # makes a dot if it is narrow, and a sum of kernel gradients.
 CONVOLUTION_DOUBT = 1.7
-# A kernel's gradient is long if each entry sums more terms than this.
-LONG_SUM = 1536
+# With this many output channels, gathering the windows is a small part of a kernel's gradient.
+WIDE_KERNEL = 32
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Estimate:
     is_streamed: bool = False
     # Whether it merges dots whose results are only reduced.
     is_reduced: bool = False
-    # Whether it puts long gradients of kernels side by side.
-    is_long_gradient: bool = False
+    # Whether it puts gradients of wide kernels side by side.
+    is_wide_gradient: bool = False
 
     @property
     def speedup(self) -> float:
@@ -157,7 +157,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         repeats * is_contested,
         all(n == 1 for n in rows.values()),
         loop is None and len(fused) == len(members) > 1,
-        is_gradient and not is_sum and meter.terms(members[0]) > LONG_SUM,
+        is_gradient and not is_sum and meter.columns(members[0]) >= WIDE_KERNEL,
     )
 
 

@@ -124,10 +124,9 @@ class Meter:
         lhs = Contraction.of(dot).operands[0]
         return self._extent(lhs, lhs.free)
 
-    def terms(self, eqn: JaxprEqn) -> int:
-        """How many products make up each entry of a contraction's result."""
+    def columns(self, eqn: JaxprEqn) -> int:
         rhs = Contraction.of(eqn).operands[1]
-        return self.elements(rhs.value) // self._extent(rhs, (*rhs.batch, *rhs.free))
+        return self._extent(rhs, rhs.free)
 
     def is_kernel_gradient(self, eqn: JaxprEqn) -> bool:
         """Whether it is a convolution with a whole image for a window."""
