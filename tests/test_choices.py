@@ -91,6 +91,12 @@ def test_kernel_gradients_merge_only_if_narrow(width, merged, batch, side, depth
     assert merges_kernel_gradients(3, side, depth, width, batch) == merged
 
 
+@pytest.mark.parametrize(("side", "depth"), [(14, 96), (20, 48)])
+@pytest.mark.parametrize(("batch", "merged"), [(2, True), (8, False), (16, False)])
+def test_kernel_gradients_merge_only_over_a_small_batch(batch, merged, side, depth):
+    assert merges_kernel_gradients(3, side, depth, 8, batch) == merged
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_the_gradient_of_stacked_heads_is_never_taken_apart(axis):
     def loss(heads, x, labels):

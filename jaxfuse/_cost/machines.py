@@ -103,7 +103,7 @@ CPU = Machine(
         "padded": 1.5,
         # A joined convolution may get a slower kernel.
         "convolution": 1.5 if compat.VERSION >= (0, 12) else 2.5,
-        # A joined gradient of wide kernels may be slower than its parts together.
+        # A joined gradient of wide kernels, or of a large batch, may be slower than its parts.
         "wide_gradient": 3,
         # XLA converts a type below 32 bits around every copy.
         "narrow": 1.6,

@@ -19,8 +19,6 @@ HOISTED_SHARE = 8
 # A joined convolution may get a slower kernel than its parts: one of a single point, of which XLA
 # makes a dot if it is narrow, and a sum of kernel gradients.
 CONVOLUTION_DOUBT = 1.7
-# With this many output channels, gathering the windows is a small part of a kernel's gradient.
-WIDE_KERNEL = 32
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class Estimate:
     is_streamed: bool = False
     # Whether it merges dots whose results are only reduced.
     is_reduced: bool = False
-    # Whether it puts gradients of wide kernels side by side.
+    # Whether it puts side by side kernels' gradients whose windows cost little to gather.
     is_wide_gradient: bool = False
 
     @property
@@ -157,7 +155,7 @@ def estimate(meter: Meter, members: Sequence[JaxprEqn], proposal: Proposal) -> E
         repeats * is_contested,
         all(n == 1 for n in rows.values()),
         loop is None and len(fused) == len(members) > 1,
-        is_gradient and not is_sum and meter.columns(members[0]) >= WIDE_KERNEL,
+        is_gradient and not is_sum and meter.gathers_cheaply(members[0]),
     )
 
 

@@ -26,6 +26,8 @@ from jaxfuse._graph.weights import is_turned_before_the_loop
 Work = dict[str, float]
 # A kernel computes this many rows and columns at once, whether or not they exist.
 TILE = 8
+# With this many output channels, a kernel's gradient spends its time on multiplying.
+WIDE_KERNEL = 32
 # XLA:CPU walks down the columns of a right operand where it lies, if it serves this few rows and is
 # not transposed. Any other it repacks. The walk is slow unless the operand is narrow.
 IN_PLACE_ROWS, NARROW = 60, 64
@@ -124,9 +126,11 @@ class Meter:
         lhs = Contraction.of(dot).operands[0]
         return self._extent(lhs, lhs.free)
 
-    def columns(self, eqn: JaxprEqn) -> int:
-        rhs = Contraction.of(eqn).operands[1]
-        return self._extent(rhs, rhs.free)
+    def gathers_cheaply(self, gradient: JaxprEqn) -> bool:
+        """Whether gathering the windows is a small part of a kernel's gradient."""
+        rhs = Contraction.of(gradient).operands[1]
+        # Its batch is gathered in whole vectors once it fills one.
+        return self._extent(rhs, rhs.free) >= WIDE_KERNEL or self._extent(rhs, rhs.summed) >= TILE
 
     def is_kernel_gradient(self, eqn: JaxprEqn) -> bool:
         """Whether it is a convolution with a whole image for a window."""
