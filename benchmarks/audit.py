@@ -29,6 +29,7 @@ from benchmarks.fit_cost_model import Case, draw_case, program
 
 TYPES = ["float32"] * 4 + ["bfloat16", "float16"]
 LOOPS = ["none"] * 3 + ["recurrent", "mapped", "trained", "layers"]
+BATCHES = [1, 2, 4, 8, 16]
 MOST_LOOP_MULTIPLIES, MOST_SECONDS = 2e8, 3
 MOST_STACKED_ENTRIES = 2**25
 # How many rounds a race has had, and the speed-up below which it goes on.
@@ -38,7 +39,13 @@ RUNS = 5
 
 def draw(rng: random.Random) -> Case:
     case = draw_case(rng) | {"dtype": rng.choice(TYPES), "loop": rng.choice(LOOPS)}
-    rows = 2 * case["m"] ** 2 * case["window"] ** 2 if "conv" in case["kind"] else case["m"]
+    rows = case["m"]
+    if "conv" in case["kind"]:
+        batch = rng.choice(BATCHES)
+        # A larger batch has smaller images, so that the case stays as quick.
+        side = round(case["m"] * math.sqrt(2 / batch))
+        case |= {"batch": batch, "m": side}
+        rows = batch * (side * case["window"]) ** 2
     # XLA runs some convolutions in a loop a hundred times slower.
     work = case["count"] * rows * case["k"] * case["n"] * (30 if "conv" in case["kind"] else 1)
     steps = min(rng.choice([4, 16, 64, 256]), int(MOST_LOOP_MULTIPLIES / work))

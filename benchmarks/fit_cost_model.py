@@ -86,15 +86,16 @@ def program(case: Case) -> tuple[Callable[..., Any], list[Any], str]:
     if kind == "gradients":
         x, w, product = (k, m), (k, n), lambda x, g: x.T @ g
     elif kind.startswith("conv"):
-        x, w = (2, m, m, k), (case["window"], case["window"], k, n)
+        images = (case.get("batch", 2), m, m)
+        x, w = (*images, k), (case["window"], case["window"], k, n)
         numbers = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
         product = conv = partial(
             lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", **numbers
         )
         if kind == "conv_sum":
-            x, w = (2, m, m, n), (*w[:2], n, k)
+            x, w = (*images, n), (*w[:2], n, k)
         elif kind == "conv_gradients":
-            kernel, w = jax.ShapeDtypeStruct(w, case.get("dtype", "float32")), (2, m, m, n)
+            kernel, w = jax.ShapeDtypeStruct(w, case.get("dtype", "float32")), (*images, n)
 
             def product(x: Any, g: Any) -> Any:
                 return jax.linear_transpose(partial(conv, x), kernel)(g)[0]
