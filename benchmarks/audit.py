@@ -25,7 +25,7 @@ from jaxfuse._base import timing
 from jaxfuse._engine.trial import noise
 
 from benchmarks import race, variants
-from benchmarks.fit_cost_model import Case, draw_case, program
+from benchmarks.fit_cost_model import DEFAULT_BATCH, Case, draw_case, program
 
 TYPES = ["float32"] * 4 + ["bfloat16", "float16"]
 LOOPS = ["none"] * 3 + ["recurrent", "mapped", "trained", "layers"]
@@ -43,7 +43,7 @@ def draw(rng: random.Random) -> Case:
     if "conv" in case["kind"]:
         batch = rng.choice(BATCHES)
         # A larger batch has smaller images, so that the case stays as quick.
-        side = round(case["m"] * math.sqrt(2 / batch))
+        side = round(case["m"] * math.sqrt(DEFAULT_BATCH / batch))
         case |= {"batch": batch, "m": side}
         rows = batch * (side * case["window"]) ** 2
     # XLA runs some convolutions in a loop a hundred times slower.

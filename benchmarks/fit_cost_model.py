@@ -50,6 +50,8 @@ KINDS = [
     "conv_gradients",
 ]
 MOST_MULTIPLIES, MOST_ELEMENTS = 6e8, 1.2e7
+# Of a convolution whose case names none.
+DEFAULT_BATCH = 2
 
 
 def draw_case(rng: random.Random) -> Case:
@@ -69,7 +71,7 @@ def draw_case(rng: random.Random) -> Case:
         elif kind.startswith("conv"):
             count, m, k, n = min(count, 6), size(7, 48), size(8, 256), size(4, 128)
         window, transposed = rng.choice([1, 3]), rng.random() < 0.3
-        rows, depth = (2 * m * m, k * window**2) if kind.startswith("conv") else (m, k)
+        rows, depth = (DEFAULT_BATCH * m * m, k * window**2) if kind.startswith("conv") else (m, k)
         stored = count * (rows * k + depth * n + rows * n)
         if count * rows * depth * n < MOST_MULTIPLIES and stored < MOST_ELEMENTS * (
             1 + (kind == "packed")
@@ -86,7 +88,7 @@ def program(case: Case) -> tuple[Callable[..., Any], list[Any], str]:
     if kind == "gradients":
         x, w, product = (k, m), (k, n), lambda x, g: x.T @ g
     elif kind.startswith("conv"):
-        images = (case.get("batch", 2), m, m)
+        images = (case.get("batch", DEFAULT_BATCH), m, m)
         x, w = (*images, k), (case["window"], case["window"], k, n)
         numbers = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
         product = conv = partial(
