@@ -1,6 +1,7 @@
 """Merge the parallel dots of a JAX program, where that pays."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from jaxfuse._base.buckets import exp_buckets, uniform_buckets
@@ -34,6 +35,9 @@ _NEEDING_JAX = {
     **dict.fromkeys(["compare", "explain"], "_transform.inspection"),
     "combine_parallel": "_transform.decorator",
 }
+if "jax" in sys.modules:
+    # See there for why this should come before the first compilation.
+    importlib.import_module("jaxfuse._base.jitted")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,11 +5,11 @@ A summary goes to standard error when it ends. With no script, a demo runs.
 
 import argparse
 import os
-import runpy
 import sys
 
 from jaxfuse._base.options import POLICIES, RULES, parse_options
-from jaxfuse._command.everywhere import Step, decorate_every_jit
+from jaxfuse._command import script
+from jaxfuse._command.watching import Watcher
 
 
 def main() -> None:
@@ -34,21 +34,9 @@ def main() -> None:
     if not os.path.isfile(given.script):
         parser.error(f"there is no script {given.script!r}. Give the path of a Python file.")
 
-    steps: list[Step] = []
-    decorate_every_jit(options, steps)
-    # From the original, since argparse drops a "--".
-    sys.argv = sys.argv[sys.argv.index(given.script, 1) :]
-    sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(given.script))]
-    try:
-        runpy.run_path(given.script, run_name="__main__")
-    finally:
-        if not steps:
-            print("jaxfuse: no jax.jit compiled a dot or a convolution.", file=sys.stderr)
-        else:
-            from jaxfuse._command import summary
-
-            has_ended = isinstance(sys.exception(), SystemExit | None)
-            summary.show(list(steps), given.explain, given.compare and has_ended)
+    with Watcher(options, given.explain, given.compare):
+        # From the original, since argparse drops a "--".
+        script.run(sys.argv[sys.argv.index(given.script, 1) :])
 
 
 if __name__ == "__main__":

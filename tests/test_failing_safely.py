@@ -22,7 +22,7 @@ AROUND = {
 }
 PARTS = {
     "a rule": (Planner, "choose"),
-    "tracing": (compat, "without_outer_jit"),
+    "tracing": (compat, "reading_rules"),
     "lowering": (compat, "lower_in_place"),
 }
 

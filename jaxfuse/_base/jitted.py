@@ -1,10 +1,18 @@
 """Read a `jax.jit`. Unlike `compat`, this can be imported whatever JAX has renamed."""
 
+import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+# This may add to the key of JAX's caches. Within a first trace, that would make it trace twice.
+with contextlib.suppress(Exception):
+    import jax.extend
+
+# JAX's own, whoever has replaced it: the command does, and so may Equinox.
+jit: Any = inspect.unwrap(jax.jit)
 # Inline a `jit` while tracing. Since JAX 0.11, True means while lowering, which hides shardings.
 INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
@@ -38,4 +46,4 @@ def function_of(jitted: Any) -> Any:
     return jitted.__getstate__().get("fun")
 
 
-_JITTED = type(jax.jit(lambda: None))
+_JITTED = type(jit(lambda: None))

@@ -1,6 +1,5 @@
 """The decorator's options, checked when it is applied."""
 
-import contextlib
 import numbers
 import os
 from collections.abc import Callable, Iterable
@@ -8,16 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxfuse._base.buckets import BucketedAxis, parse_buckets
+from jaxfuse._base.recent import RecentByContext
 from jaxfuse._base.report import Group
 from jaxfuse._base.rules import NAMES as RULES
 
 POLICIES = ("auto", "always", "measure")
 PLATFORMS = ("cpu", "gpu", "tpu")
 Policy = str | Callable[[Group], object]
-
-
-def _unwatched(program: Any, setting: Any) -> Any:
-    return contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -30,10 +26,14 @@ class Options:
     time_budget: float = 30.0
     # Not the user's to set: it marks a forward pass that was split from its checkpointed loops.
     checkpointed: bool = False
+    # Nor this: its part of the bound on memory, if a function is rewritten in several stages.
+    memory_share: float = 1.0
     # Our own failures on this function, of which only the first is warned of.
     failures: list[str] = field(default_factory=list, compare=False, repr=False)
-    # A context in which each program is lowered, given the program and its setting.
-    watch: Callable[[Any, Any], Any] = field(default=_unwatched, compare=False, repr=False)
+    # The traces and compiled programs of calls that have no `jit` to keep them.
+    kept: RecentByContext = field(default_factory=RecentByContext, compare=False, repr=False)
+    # The command's. It is told of each step: its name, program, options, setting and outcome.
+    watch: Callable[..., None] | None = field(default=None, repr=False)
 
     def __hash__(self) -> int:
         # A callable policy need not be hashable.
@@ -41,7 +41,8 @@ class Options:
 
     def same_as(self, other: "Options") -> bool:
         """Whether the user gave the same options."""
-        return replace(self, checkpointed=other.checkpointed) == other
+        ours = {name: getattr(other, name) for name in ("checkpointed", "memory_share", "watch")}
+        return replace(self, **ours) == other
 
     @property
     def forced(self) -> bool:

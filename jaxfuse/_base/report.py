@@ -1,5 +1,6 @@
 """What `explain` and `compare` return."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -143,7 +144,8 @@ class Comparison:
     Attributes:
         speedup: The median, over interleaved rounds, of the time before over the time after.
         spread: The lower and upper quartiles of that ratio.
-        max_error: The largest absolute difference between the two versions' results.
+        max_error: The largest absolute difference between the two versions' results. It is NaN if
+            none shows, but a result is nowhere finite, so that none could.
         seconds_before: The median time of a call as written.
         seconds_after: The same, merged.
         temp_bytes_before: The temporary memory that the compiler reports, as written.
@@ -172,6 +174,8 @@ class Comparison:
     def _headline(self) -> str:
         low, high = self.spread
         speed = f"Speed-up: {self.speedup:.2f}x (quartiles {low:.2f}x to {high:.2f}x)."
+        if math.isnan(self.max_error):
+            return f"{speed} The results cannot be compared: one is all NaN or infinite in both."
         return f"{speed} Largest difference: {self.max_error:.2g}."
 
     def _tables(self, bar: Callable[[float], str]) -> list[tuple[list[str], list[list[str]]]]:

@@ -26,10 +26,10 @@ Ledger = dict[tuple[Graph, Symbols, bool], np.ndarray]
 
 
 class MemoryBudget:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, share: float) -> None:
         self.size, self._maps = meter.size, "mapped_byte" in meter.machine.seconds
         self.peak = _peak(meter)
-        self.limit = max(FREE_BYTES, FREE_SHARE * total(self.peak, self.size))
+        self.limit = share * max(FREE_BYTES, FREE_SHARE * total(self.peak, self.size))
         self._ledger: Ledger = {}
         self._spent: Bytes = defaultdict(float)
 
@@ -48,9 +48,10 @@ class MemoryBudget:
         is_mapped = self._maps and amount + total(self.peak, self.size) > MAPPED_BYTES
         return amount <= self.limit and not is_mapped
 
-    def is_in_doubt(self, at_stake: float) -> bool:
+    def is_in_doubt(self, at_stake: float, has_charged_the_worst: bool) -> bool:
         """Whether the budget could be passed, if that many bytes were stored after all."""
-        return max(at_stake, LIKELY_ERROR * total(self._spent, self.size)) > self.limit
+        error = 1 if has_charged_the_worst else LIKELY_ERROR
+        return max(at_stake, error * total(self._spent, self.size)) > self.limit
 
     def newly_mapped(self, spans: Sequence[Span]) -> float:
         """How many more bytes the system would have to map afresh at every call."""

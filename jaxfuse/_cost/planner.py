@@ -20,7 +20,7 @@ from jaxfuse._cost.margins import margins
 from jaxfuse._cost.memory import MemoryBudget
 from jaxfuse._cost.overlap import overlap_seconds
 from jaxfuse._cost.proposal import Estimate, Proposal, estimate
-from jaxfuse._cost.stakes import bytes_at_stake
+from jaxfuse._cost.stakes import Stakes, bytes_at_stake
 from jaxfuse._cost.work import ANY_SIZES, Meter, Sizes
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph, Refusal
@@ -74,6 +74,9 @@ class Planner:
         self.blocks: set[Jaxpr] = set()
         # Whether a wrong guess at what XLA does could take the result past the bound on memory.
         self.doubts_memory = False
+        # Whether to charge each rewrite the most memory that it could need, and not our guess.
+        self.assumes_the_worst = False
+        self._stakes = Stakes()
         self._wary_savings: list[float] = []
         # Those of constants that leave a loop, which other rewrites may have counted on already.
         self._hoisted_savings: list[float] = []
@@ -89,7 +92,7 @@ class Planner:
         self._meters = [Meter(program, size, self.machine, program) for size in self.sizes]
         wary = self.machine.wary
         self._wary_meters = [Meter(program, size, wary, program) for size in self.sizes]
-        self.budget = MemoryBudget(self._meters[0])
+        self.budget = MemoryBudget(self._meters[0], self.options.memory_share)
 
     def reconsider(self, graph: Graph) -> None:
         for meter in (*self._meters, *self._wary_meters):
@@ -98,7 +101,7 @@ class Planner:
     def finish(self, graphs: Sequence[Graph]) -> None:
         """With every graph of a program that has changed."""
         at_stake = sum(bytes_at_stake(self._meters[0].within(graph)) for graph in graphs)
-        self.doubts_memory = self.budget.is_in_doubt(at_stake)
+        self.doubts_memory = self.budget.is_in_doubt(at_stake, self.assumes_the_worst)
         overlap = sum(overlap_seconds(self._wary_meters[0].within(graph)) for graph in graphs)
         self._least_saving += self.machine.overlap_share * overlap
 
@@ -241,12 +244,15 @@ class Planner:
         if offer.proposal.is_reserved or (self.options.forced and rule in MERGES):
             return None
         spans = self._lifetimes.spans(graph, offer.members, offer.proposal)
-        if excess := self.budget.excess(spans):
-            return f"it needs memory, and is {display.size(excess)} over the budget"
+        charged = self._stakes.worst(graph, offer.proposal, spans) if self.assumes_the_worst else spans
+        if excess := self.budget.excess(charged):
+            needs = "could need" if self.assumes_the_worst else "needs"
+            return f"it {needs} memory, and is {display.size(excess)} over the budget"
         mapping = self.machine.time({"mapped_byte": self.budget.newly_mapped(spans)})
         if not was_measured and mapping > max(0, offer.estimate.saving * graph.runs):
             return "its temporary memory would cost more time than it saves"
-        self.budget.spend(spans)
+        self.budget.spend(charged)
+        self._stakes.note(charged)
         self._lifetimes.note(spans)
         return None
 

@@ -1,9 +1,13 @@
 """The most memory that the rewrites could add, whatever XLA fuses, copies or starts early."""
 
+from collections.abc import Sequence
+
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval
-from jaxfuse._cost.lifetimes import WORKING_BYTES
+from jaxfuse._cost.lifetimes import WORKING_BYTES, Span
+from jaxfuse._cost.proposal import Proposal
 from jaxfuse._cost.work import Meter
+from jaxfuse._graph.builder import entries
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import is_contraction
@@ -23,7 +27,7 @@ def bytes_at_stake(meter: Meter) -> int:
         for x in (*eqn.invars, *eqn.outvars):
             if not isinstance(x, Var) or not hasattr(aval(x), "dtype"):
                 continue
-            size = meter.elements(x) * max(aval(x).dtype.itemsize, WORKING_BYTES)
+            size = meter.elements(x) * _width(x)
             if size < LEAST_BYTES or _is_read_in_place(graph, eqn, x):
                 continue
             if eqn not in graph.as_written:
@@ -31,6 +35,45 @@ def bytes_at_stake(meter: Meter) -> int:
             elif x in eqn.outvars:
                 largest = max(largest, size)
     return sum(touched.values()) + largest
+
+
+class Stakes:
+    """The same count, rewrite by rewrite, for a budget that the compiler cannot confirm."""
+
+    def __init__(self) -> None:
+        self._charged: set[Atom] = set()
+        self._largest: dict[Graph, list[Atom]] = {}
+
+    def worst(self, graph: Graph, proposal: Proposal, guessed: Sequence[Span]) -> list[Span]:
+        """`guessed` stands for the small arrays. The large ones are held all through."""
+        if graph not in self._largest:
+            made = (x for eqn in graph.eqns for x in eqn.outvars if _may_be_large(x))
+            self._largest[graph] = sorted(made, key=_most_bytes)[-1:]
+        touched = (
+            x
+            for eqn in graph.added_for(proposal.replacements.values())
+            for x in (*eqn.invars, *eqn.outvars)
+            if _may_be_large(x) and not _is_read_in_place(graph, eqn, x)
+        )
+        stored = (span.like for span in guessed if span.bytes > 0 and _may_be_large(span.like))
+        large = dict.fromkeys([*self._largest[graph], *touched, *stored])
+        held = [Span(graph, x, _width(x), 0, 0, True) for x in large if x not in self._charged]
+        return held + [span for span in guessed if not _may_be_large(span.like)]
+
+    def note(self, charged: Sequence[Span]) -> None:
+        self._charged.update(span.like for span in charged if isinstance(span.like, Var))
+
+
+def _width(x: Atom) -> int:
+    return max(aval(x).dtype.itemsize, WORKING_BYTES)
+
+
+def _most_bytes(x: Atom) -> int:
+    return entries(x, symbolic=LEAST_BYTES) * _width(x)
+
+
+def _may_be_large(x: Atom) -> bool:
+    return isinstance(x, Var) and hasattr(aval(x), "dtype") and _most_bytes(x) >= LEAST_BYTES
 
 
 def _is_read_in_place(graph: Graph, eqn: JaxprEqn, x: Atom) -> bool:

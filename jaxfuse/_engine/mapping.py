@@ -9,12 +9,16 @@ from jaxfuse._base.compat import Jaxpr
 from jaxfuse._engine.program import Program
 
 
-def with_each_eqn(jaxpr: Jaxpr, change: Callable[[core.JaxprEqn], core.JaxprEqn]) -> Jaxpr:
+def with_each_eqn(
+    jaxpr: Jaxpr,
+    change: Callable[[core.JaxprEqn], core.JaxprEqn],
+    change_constant: Callable[[Any], Any] = lambda constant: constant,
+) -> Jaxpr:
     """`change` gets each equation after those inside it."""
     copies: dict[Jaxpr, Jaxpr] = {}
 
     def changed(value: Any) -> Any:
-        if type(value) is tuple:
+        if type(value) is tuple and any(isinstance(compat.opened(x), core.Jaxpr) for x in value):
             return tuple(map(changed, value))
         if isinstance(value, Program):
             return Program(changed(value.low.source), value.paths)
@@ -26,6 +30,8 @@ def with_each_eqn(jaxpr: Jaxpr, change: Callable[[core.JaxprEqn], core.JaxprEqn]
                 for eqn in compat.opened(value).eqns
             )
             copies[value] = compat.with_eqns(value, list(map(change, eqns)))
+            if constants := getattr(value, "consts", ()):
+                copies[value] = copies[value].replace(consts=list(map(change_constant, constants)))
         return copies[value]
 
     return changed(jaxpr)

@@ -12,7 +12,7 @@ from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.report import Group, Report
 from jaxfuse._cost.planner import Planner
-from jaxfuse._engine import dispatch, memory_check, tuning
+from jaxfuse._engine import dispatch, memory_check, trial, tuning
 from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._graph.load import is_unpacking
@@ -29,38 +29,19 @@ def obstacle(source: Jaxpr) -> str | None:
 
 
 def optimise(
-    program: Program, options: Options, setting: Setting, explaining: bool = False
+    program: Program,
+    options: Options,
+    setting: Setting,
+    explaining: bool = False,
+    may_run: bool = True,
 ) -> Outcome:
-    """While `explaining`, it records its reasons, and runs nothing."""
-    return checked(program, options, setting, draft(program, options, setting, explaining))
-
-
-def draft(
-    program: Program, options: Options, setting: Setting, explaining: bool = False
-) -> Outcome:
-    """By estimates of memory alone."""
+    """While `explaining`, it records its reasons."""
     if reason := _reason_to_leave(program):
         return Outcome(program.source, notes=[f"{reason}: it runs as written."])
     with failure.survivable(options):
         if options.platform or len(setting.platforms) == 1:
-            return _for_one_platform(program, options, setting, explaining)
+            return _for_one_platform(program, options, setting, explaining, may_run)
         return _for_each_platform(program, options, setting)
-    return Outcome(program.source, notes=[failure.note(options)])
-
-
-def checked(program: Program, options: Options, setting: Setting, outcome: Outcome) -> Outcome:
-    """The draft, unless the compiler finds that it needs too much memory."""
-    if not outcome.needs_check or not memory_check.can_check(program, options, setting):
-        return outcome
-    with failure.survivable(options):
-        if not (excess := memory_check.excess(program.source, outcome.jaxpr, setting)):
-            return outcome._replace(needs_check=False)
-        note = (
-            f"By the compiler's count, the rewrites would be {display.size(excess)} over the bound"
-            " on memory: it runs as written. With `rules=`, you can leave some of them out."
-        )
-        reason = "Together with the other rewrites, it needs too much memory."
-        return _undone(program, outcome.groups, reason, [note])
     return Outcome(program.source, notes=[failure.note(options)])
 
 
@@ -88,31 +69,66 @@ def _reason_to_leave(program: Program) -> str | None:
 
 
 def _for_one_platform(
-    program: Program, options: Options, setting: Setting, explaining: bool = False
+    program: Program,
+    options: Options,
+    setting: Setting,
+    explaining: bool = False,
+    may_run: bool = True,
 ) -> Outcome:
     answers, notes = {}, []
     if options.policy == "measure":
-        answers, note = tuning.answers_for(program, options, setting, may_run=not explaining)
+        answers, note = tuning.answers_for(program, options, setting, may_run)
         notes.append(note)
-    plans = []
-    for sizes in dispatch.guesses(program):
-        planner = Planner(options, setting.platforms[0], sizes, answers, explaining)
-        plans.append((planner, rewrite(program.source, setting, planner)))
-    groups = [group for planner, _ in plans for group in planner.groups]
-    if not answers and not options.forced and _gains_little(program, setting, plans[0][0]):
-        return _undone(program, groups, "The whole call would gain too little to be sure.", notes)
-    seconds = sum(planner.seconds(jaxpr) for planner, jaxpr in plans if explaining)
-    needs_check = any(planner.doubts_memory for planner, _ in plans)
-    return Outcome(dispatch.choose_when_run(program, plans), groups, notes, seconds, needs_check)
+
+    def planned(assumes_the_worst: bool) -> tuple[Outcome, bool]:
+        """With whether its memory is in doubt."""
+        plans = []
+        for sizes in dispatch.guesses(program):
+            planner = Planner(options, setting.platforms[0], sizes, answers, explaining)
+            planner.assumes_the_worst = assumes_the_worst
+            plans.append((planner, rewrite(program.source, setting, planner)))
+        groups = [group for planner, _ in plans for group in planner.groups]
+        if not answers and not options.forced and _gains_little(program, setting, plans[0][0]):
+            reason = "The whole call would gain too little to be sure."
+            return _undone(program, groups, reason, notes), False
+        seconds = sum(planner.seconds(jaxpr) for planner, jaxpr in plans if explaining)
+        is_in_doubt = not options.forced and any(planner.doubts_memory for planner, _ in plans)
+        return Outcome(dispatch.choose_when_run(program, plans), groups, notes, seconds), is_in_doubt
+
+    # An array of a symbolic size is never known to be small.
+    is_symbolic = _is_symbolic(program) and not options.forced
+    outcome, is_in_doubt = planned(assumes_the_worst=is_symbolic)
+    if not is_in_doubt:
+        return outcome
+    if cause := trial.compiling_obstacle(program, options, setting):
+        notes.append(
+            f"The compiler cannot be asked about its memory, since {cause}. So it has no"
+            " rewrite that could pass the bound."
+        )
+        if not is_symbolic:
+            outcome, is_in_doubt = planned(assumes_the_worst=True)
+        reason = "Together with the other rewrites, it could need too much memory."
+        return _undone(program, outcome.groups, reason, notes) if is_in_doubt else outcome
+    if not (excess := memory_check.excess(program.source, outcome.jaxpr, options, setting)):
+        return outcome
+    note = (
+        f"By the compiler's count, the rewrites would be {display.size(excess)} over the bound"
+        " on memory: it runs as written. With `rules=`, you can leave some of them out."
+    )
+    reason = "Together with the other rewrites, it needs too much memory."
+    return _undone(program, outcome.groups, reason, [note])
+
+
+def _is_symbolic(program: Program) -> bool:
+    dims = (dim for var in program.source.invars for dim in var.aval.shape)
+    return any(map(jax.export.is_symbolic_dim, dims))
 
 
 def _gains_little(program: Program, setting: Setting, planner: Planner) -> bool:
     """A symbolic size may be any size, and packed weights are slower if they are taken apart."""
     if not planner.gains_little or setting.devices > 1:
         return False
-    dims = (dim for var in program.source.invars for dim in var.aval.shape)
-    is_symbolic = any(map(jax.export.is_symbolic_dim, dims))
-    return not is_symbolic and not compat.contains(program.source, is_unpacking)
+    return not _is_symbolic(program) and not compat.contains(program.source, is_unpacking)
 
 
 def _for_each_platform(program: Program, options: Options, setting: Setting) -> Outcome:

@@ -3,6 +3,7 @@
 import re
 import tempfile
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.extend.source_info_util import summarize
+from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.report import ProfileEntry
 from jaxfuse._cost import describe
@@ -30,10 +32,20 @@ class Profiler:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._labels: dict[tuple[str, str | None, str], int] = {}
+        self._order: list[int] = []
         self.jaxpr = with_each_eqn(jaxpr, self._label)
 
+    def function(self) -> Callable[..., Any]:
+        """It runs `jaxpr`. The compilation cache ignores labels, but not a function's name."""
+
+        def labelled(*args: Any) -> Any:
+            return compat.evaluate(self.jaxpr, *args)
+
+        labelled.__name__ += f"_{zlib.crc32(repr(self._order).encode())}"
+        return labelled
+
     def entries(self, compiled: Any, call: Callable[[], Any]) -> tuple[ProfileEntry, ...]:
-        """`call` runs `compiled`, which was made from `self.jaxpr`."""
+        """`call` runs `compiled`, which was made from `function()`."""
         kernels, labels = kernels_of(compiled), list(self._labels)
         spent: Counter[tuple[str, str]] = Counter()
         for name, nanoseconds in time_by_kernel(kernels, call).items():
@@ -46,6 +58,7 @@ class Profiler:
     def _label(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
         key = eqn.primitive.name, describe.users_line(eqn), summarize(eqn.source_info)
         number = self._labels.setdefault(key, len(self._labels))
+        self._order.append(number)
         names = eqn.source_info.name_stack.extend(f"{_LABEL}{number}")
         return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
 

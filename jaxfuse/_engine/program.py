@@ -24,8 +24,8 @@ class Program:
         self.has_state = any(map(compat.is_state, source.effects))
         # Refs that it makes for itself are nobody else's concern.
         self.outer_effects = {effect for effect in source.effects if not compat.is_state(effect)}
-        # What has been worked out from it: rewrites by setting, and a compiled form.
-        self.derived: dict[Any, Any] = {}
+        # By setting.
+        self.outcomes: dict[Any, Outcome] = {}
 
     @property
     def low(self) -> "Program":
@@ -35,7 +35,7 @@ class Program:
     @functools.cached_property
     def _expanded(self) -> "Program":
         expanded = copy.copy(self)
-        expanded.source, expanded.derived = compat.expanded(self.source), {}
+        expanded.source, expanded.outcomes = compat.expanded(self.source), {}
         expanded.has_state = any(map(compat.is_state, expanded.source.effects))
         return expanded
 
@@ -48,5 +48,3 @@ class Outcome(NamedTuple):
     groups: Sequence[Group] = ()
     notes: Sequence[str] = ()
     seconds: float = 0.0
-    # Whether the compiler has yet to confirm the estimate of its memory.
-    needs_check: bool = False

@@ -3,12 +3,13 @@
 import importlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Spec, name_of
+from jaxfuse._base.options import Options
 from jaxfuse._base.rules import TABLE
 from jaxfuse._cost.planner import Planner
 from jaxfuse._engine.packed_operands import unpack_inside
@@ -39,7 +40,7 @@ def rewrite(
     jaxpr: Jaxpr, setting: Setting, planner: Planner, always_normalise: bool = False
 ) -> Jaxpr:
     """A faster jaxpr with the same inputs and outputs, or `jaxpr` itself if nothing merges."""
-    recomputes = planner.options.checkpointed or checkpoints_a_loop(jaxpr, differentiated=True)
+    recomputes = planner.options.checkpointed or _checkpoints_a_loop(jaxpr, differentiated=True)
     rewriter = _Rewriter(planner, recomputes)
     mesh = None if setting.mesh is None else dict(setting.mesh)
     graph = rewriter.loader.load(jaxpr, setting.facts, mesh)
@@ -169,7 +170,13 @@ class _Rewriter:
         return sharding.inside_call(eqn, facts, graph.mesh, self.planner.options.forced)
 
 
-def checkpoints_a_loop(jaxpr: Jaxpr, differentiated: bool) -> bool:
+def for_derivatives(jaxpr: Jaxpr, options: Options) -> Options:
+    """A forward pass that is split from its backward pass no longer shows its checkpoints."""
+    recomputes = _checkpoints_a_loop(jaxpr, differentiated=False)
+    return replace(options, checkpointed=True) if recomputes else options
+
+
+def _checkpoints_a_loop(jaxpr: Jaxpr, differentiated: bool) -> bool:
     """Whether a loop recomputes values to save memory, or will once it is differentiated."""
 
     def is_checkpoint(eqn: JaxprEqn) -> bool:

@@ -56,6 +56,8 @@ def compiling_obstacle(program: Program, options: Options, setting: Setting) -> 
     types = [var.aval for var in (*source.invars, *source.outvars)]
     if any(jax.export.is_symbolic_dim(dim) for value in types for dim in value.shape):
         return "it has symbolic sizes"
+    if any(hasattr(value, "inner_aval") for value in types):
+        return "it takes refs"
     names_an_axis = not all(compat.observable([effect]) for effect in source.effects)
     if names_an_axis or any(value.sharding.mesh.manual_axes for value in types):
         return "it is inside a shard_map or a named vmap"
@@ -164,11 +166,11 @@ def noise(shape: Sequence[int], dtype: Any) -> Any:
 
 def inputs_for(jaxpr: Jaxpr, setting: Setting, known: Mapping[int, Any]) -> list[jax.Array]:
     """Those that are `known`, and made-up ones for the rest."""
-    inputs = []
+    inputs, devices = [], _devices(jaxpr, setting)
     for index, (var, fact) in enumerate(zip(jaxpr.invars, setting.facts)):
         value = var.aval
         array = known[index] if index in known else noise(value.shape, value.dtype)
-        sharding = _sharding(value, fact.spec or explicit_spec(var), setting)
+        sharding = _sharding(value, fact.spec or explicit_spec(var), setting, devices)
         if sharding is None:
             inputs.append(jax.device_put(array))
         else:
@@ -178,21 +180,39 @@ def inputs_for(jaxpr: Jaxpr, setting: Setting, known: Mapping[int, Any]) -> list
 
 def stand_ins_for(jaxpr: Jaxpr, setting: Setting) -> list[jax.ShapeDtypeStruct]:
     specs = (fact.spec or explicit_spec(var) for var, fact in zip(jaxpr.invars, setting.facts))
+    devices = _devices(jaxpr, setting)
     return [
         jax.ShapeDtypeStruct(
-            x.shape, x.dtype, sharding=_sharding(x, spec, setting), weak_type=x.weak_type
+            x.shape, x.dtype, sharding=_sharding(x, spec, setting, devices), weak_type=x.weak_type
         )
         for x, spec in zip((var.aval for var in jaxpr.invars), specs)
     ]
 
 
-def _sharding(value: Any, spec: Spec, setting: Setting) -> jax.NamedSharding | None:
+def _devices(jaxpr: Jaxpr, setting: Setting) -> list[Any]:
+    """In the order of the mesh that is set, or that the program names. JAX allows no other."""
+    meshes = [jax.sharding.get_mesh()]
+
+    def note_meshes(eqn: JaxprEqn) -> bool:
+        values = jax.tree.leaves([x for x in eqn.params.values() if not isinstance(x, dict)])
+        meshes.extend(getattr(x, "mesh", x) for x in values)
+        return False
+
+    if setting.devices > 1:
+        compat.contains(jaxpr, note_meshes)
+    concrete = (x for x in meshes if isinstance(x, jax.sharding.Mesh) and not x.empty)
+    return next((list(mesh.devices.flat) for mesh in concrete), jax.devices())
+
+
+def _sharding(
+    value: Any, spec: Spec, setting: Setting, devices: Sequence[Any]
+) -> jax.NamedSharding | None:
     typed = value.sharding.mesh
     sizes = dict(setting.mesh or ()) if typed.empty else dict(typed.shape)
     if not sizes or (typed.empty and not any(spec)):
         return None
-    devices = np.reshape(jax.devices()[: math.prod(sizes.values())], tuple(sizes.values()))
-    mesh = jax.sharding.Mesh(devices, tuple(sizes), None if typed.empty else typed.axis_types)
+    grid = np.reshape(devices[: math.prod(sizes.values())], tuple(sizes.values()))
+    mesh = jax.sharding.Mesh(grid, tuple(sizes), None if typed.empty else typed.axis_types)
     return jax.NamedSharding(mesh, partition_spec(spec))
 
 

@@ -14,6 +14,7 @@ import jax.core
 import tqdm
 from jaxfuse._base import compat, timing
 from jaxfuse._base.compat import Jaxpr, name_of
+from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import Options
 from jaxfuse._cost.machines import machine_for
 from jaxfuse._cost.planner import Decision, Planner
@@ -179,7 +180,7 @@ class _Search:
             )
             inputs = trial.inputs_for(jaxpr, setting, {}) if setting else self._inputs
             jaxpr = trial.sure_to_end(jaxpr, bool(self._given) and not setting)
-            fn = jax.jit(functools.partial(compat.evaluate, jaxpr))
+            fn = jit(functools.partial(compat.evaluate, jaxpr))
             candidate.call = functools.partial(fn.lower(*inputs).compile(), *inputs)
         return candidate.call
 

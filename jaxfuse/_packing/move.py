@@ -9,6 +9,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxfuse._base.jitted import jit
 from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._packing.layout import Pack
 
@@ -42,7 +43,7 @@ def cut(pack: Pack, stored: list[Any]) -> list[Any]:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(move: Any, pack: Pack, placement: Any) -> Any:
-    return jax.jit(functools.partial(move, pack), out_shardings=placement)
+    return jit(functools.partial(move, pack), out_shardings=placement)
 
 
 def _join_bits(pack: Pack, leaves: Sequence[jax.Array]) -> list[jax.Array]:

@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import timing
 from jaxfuse._base.compat import aval
+from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import Options
 from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._cost.machines import machine_for
@@ -162,7 +163,7 @@ def _compiled(case: Case, packs: Sequence[Pack], options: Options) -> timing.Cal
     weights = [[trial.noise(p.shape, case.dtypes[0]) for p in packs] for _ in range(case.copies)]
     depths = [depth for depth, _ in case.sizes[: None if case.is_sum else 1]]
     args = jax.device_put((weights, [trial.noise((case.rows, k), case.dtypes[1]) for k in depths]))
-    merging: Any = wrappers.combined(jax.jit(layers), dataclasses.replace(options, buckets=()))
+    merging: Any = wrappers.combined(jit(layers), dataclasses.replace(options, buckets=()))
     return functools.partial(merging.lower(*args).compile(), *args)
 
 

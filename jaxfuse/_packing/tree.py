@@ -8,7 +8,8 @@ import jax
 import jax.core
 import numpy as np
 from jaxfuse._packing.layout import Leaf
-from jaxfuse._transform.statics import Static, is_array
+from jaxfuse._transform.plain_values import key_of
+from jaxfuse._transform.statics import is_array
 
 _ADVICE = "Pass the tree that the plan was made for, or make a new plan with jaxfuse.prepack."
 
@@ -25,7 +26,7 @@ class Tree:
         named, _ = _named_leaves(params)
         for path, value in self.others.items():
             given = named.pop(path, None)
-            if Static(given) != Static(value):
+            if not _is_same(given, value):
                 raise ValueError(
                     f"params has {given!r} at {path!r}, but the plan was made with {value!r}."
                 )
@@ -81,6 +82,13 @@ def check_leaves(
     for path in given:
         if path not in known:
             raise ValueError(f"{what} has the extra leaf {path!r}. {advice}")
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    key = key_of(a)
+    return bool(np.all(a == b)) if key is None else key == key_of(b)
 
 
 def _same_type(array: Any, dtype: str) -> bool:

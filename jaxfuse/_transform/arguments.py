@@ -1,5 +1,6 @@
 """Name a call's arguments as its author would."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,21 @@ from typing import Any
 import jax
 from jaxfuse._base.buckets import BucketedAxis
 from jaxfuse._base.options import Options
+
+
+def name_of(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A method's or a module's own state is an argument like any other: it can change."""
+    if inspect.ismethod(fn):
+        return fn.__func__, (fn.__self__,)
+    if inspect.isfunction(type(fn).__call__) and not hasattr(fn, "__wrapped__"):
+        return type(fn).__call__, (fn,)
+    return fn, ()
 
 
 def by_name(

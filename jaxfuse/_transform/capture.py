@@ -1,7 +1,5 @@
 """Trace a call to any function, decorated or not, without running it or changing its arguments."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,7 @@ from jaxfuse._base import compat
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
-from jaxfuse._transform import arguments, primitive, setting, statics, wrappers
+from jaxfuse._transform import arguments, setting, statics, wrappers
 
 
 @dataclass(frozen=True)
@@ -34,31 +32,23 @@ def capture(
 ) -> Captured:
     """The program's last inputs are the arrays among the arguments, in order."""
     options = wrappers.options_of(original)
-    fn, own = wrappers.unbound(wrappers.plain_source(original))
-    call = statics.Call((*own, *args), kwargs)
-    arrays, tree = jax.tree.flatten(call.hide(call.static))
+    fn, own = arguments.unbound(wrappers.plain_source(original))
+    args = (*own, *args)
+    arrays = list(filter(statics.is_array, jax.tree.leaves((args, dict(kwargs)))))
     paths: list[str | None] = []
     bucketed = []
 
-    def pure(*values: Any, with_sizes: bool = False) -> Any:
-        if with_sizes:
-            values = tuple(x if statics.is_size(x) else y for x, y in zip(arrays, values))
-        args, kwargs = call.reveal(*tree.unflatten(values))
-        named = arguments.by_name(fn, args, kwargs)
+    def pure(*values: Any) -> Any:
+        traced = (y for x, y in zip(arrays, values) if statics.is_traced(x))
+        own_args, own_kwargs = statics.with_arrays(args, kwargs, traced)
+        named = arguments.by_name(fn, own_args, own_kwargs)
         paths[:] = map(arguments.leaf_paths(named).get, map(id, values))
         bucketed[:] = arguments.bucketed_sizes(named, options)
         # The arguments again, since a Flax NNX step leaves its results in them.
-        everything = jax.tree.leaves((fn(*args, **kwargs), args, kwargs))
+        everything = jax.tree.leaves((fn(*own_args, **own_kwargs), own_args, own_kwargs))
         return [x for x in everything if statics.is_array(x) and not isinstance(x, jax.Ref)]
 
-    with primitive.as_written():
-        traced = None
-        # As in a call, NumPy integers inside trees are data unless the function needs their values.
-        with contextlib.suppress(*(Exception,) if call.sizes else ()):
-            traced = compat.trace(pure, *arrays)
-        source, consts, _ = traced or compat.trace(
-            functools.partial(pure, with_sizes=True), *arrays
-        )
+    source, consts, _ = compat.trace(pure, *arrays)
     inputs = set(source.invars)
     computed = [isinstance(x, Var) and x not in inputs for x in source.outvars]
     source, _ = pe.dce_jaxpr(source, computed, instantiate=True)

@@ -1,6 +1,8 @@
 """Time a captured call as written and merged."""
 
+import dataclasses
 import functools
+import math
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxfuse._base import compat, given, timing
+from jaxfuse._base import given, timing
+from jaxfuse._base.jitted import jit
 from jaxfuse._base.report import Comparison
 from jaxfuse._engine.profiling import Profiler
-from jaxfuse._transform import primitive
+from jaxfuse._transform import lowering
 from jaxfuse._transform.capture import Captured
-from jaxfuse._transform.transformations import call
+from jaxfuse._transform.transformations import call_program
 
 ROUNDS = 21
 
@@ -25,23 +28,19 @@ def timed(found: Captured, rounds: int = ROUNDS) -> Comparison:
                 f"compare needs arrays, but {path} is only a shape. Pass one, or use explain."
             )
     program, operands = found.program, [_on_device(x) for x in found.operands]
-
-    def as_written(*values: Any) -> Any:
-        return compat.evaluate(program.source, *values)
+    options = dataclasses.replace(found.options, watch=None)
 
     def merged(*values: Any) -> Any:
-        paths = {id(x): path for x, path in zip(values, program.paths) if path}
-        return call(lambda: as_written(*values), found.options, paths, program.bucketed)
+        return call_program(program.source, values, options, program.paths, program.bucketed)
 
     profiler = Profiler(program.low.source)
-    with primitive.as_written():
-        labelled = jax.jit(functools.partial(compat.evaluate, profiler.jaxpr))
-        versions = [labelled.lower(*operands).compile()]
+    with lowering.as_written():
+        versions = [jit(profiler.function()).lower(*operands).compile()]
     with given.offering(lambda: dict(zip(map(str, program.paths), operands))):
-        versions.append(jax.jit(merged).lower(*operands).compile())
+        versions.append(jit(merged).lower(*operands).compile())
     # Each call gets its own copy of a ref, so that the caller's stays as it was.
     calls = [functools.partial(_run, version, operands) for version in versions]
-    error = max(map(_difference, *(run() for run in calls)), default=0.0)
+    error = _largest_difference(*(run() for run in calls))
     before, after = timing.race(calls, rounds)
     low, middle, high = timing.speedup(before, after)
     memory = [getattr(version.memory_analysis(), "temp_size_in_bytes", 0) for version in versions]
@@ -56,6 +55,13 @@ def _on_device(value: Any) -> Any:
 
 def _run(compiled: Callable[..., Any], operands: list[Any]) -> Any:
     return compiled(*(jax.new_ref(x[...]) if type(x) is jax.Ref else x for x in operands))
+
+
+def _largest_difference(before: list[jax.Array], after: list[jax.Array]) -> float:
+    """NaN if none shows, but a result has no finite entry in which one could."""
+    error = max(map(_difference, before, after), default=0.0)
+    floats = (x for x in before if jnp.issubdtype(x.dtype, jnp.inexact) and x.size)
+    return math.nan if not error and not all(jnp.isfinite(x).any() for x in floats) else error
 
 
 def _difference(a: jax.Array, b: jax.Array) -> float:

@@ -31,10 +31,13 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
         return of_plan
     from jaxfuse._engine.optimise import optimise, report_on
     from jaxfuse._transform.capture import capture
+    from jaxfuse._transform.lowering import inside_a_program
 
     found = capture(fn, args, kwargs)
-    outcome = optimise(found.program.low, found.options, found.setting, explaining=True)
-    report = report_on(found.program.low, outcome)
+    with inside_a_program():
+        program, options = found.program.low, found.options
+        outcome = optimise(program, options, found.setting, explaining=True, may_run=False)
+    report = report_on(program, outcome)
     return dataclasses.replace(report, weights=of_plan.weights) if of_plan else report
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr
+from jaxfuse._graph.primitives import is_contraction
 
 
 def is_ref(atom: Atom) -> bool:
@@ -33,6 +34,12 @@ def run_in_stages(
         run = functools.partial(compat.evaluate, stage, *(values[x] for x in inputs))
         values.update(zip(outputs, merge(run) if number % 2 else run()))
     return [values[x] if isinstance(x, Var) else x.val for x in jaxpr.outvars]
+
+
+def count_merged(jaxpr: Jaxpr) -> int:
+    """How many stages have something to rewrite. XLA may run them side by side."""
+    pure = (compat.with_eqns(jaxpr, eqns) for number, eqns in _stages(jaxpr) if number % 2)
+    return sum(compat.contains(stage, is_contraction) for stage in pure)
 
 
 def _stages(jaxpr: Jaxpr) -> list[tuple[int, list[JaxprEqn]]]:

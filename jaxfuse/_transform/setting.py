@@ -1,4 +1,4 @@
-"""Find out how a program's inputs are sharded: from types, from arguments, or while lowering."""
+"""Find out how a program's inputs are sharded: from arguments, or while lowering."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,6 @@ from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
 from jaxfuse._graph.graph import Fact, explicit_spec, spec_of
-
-
-def from_types(program: Program, options: Options) -> Setting:
-    """All that a trace shows."""
-    sizes = _auto_mesh(program)
-    return _setting(program, options, sizes or None, [None] * len(program.paths))
 
 
 def from_arguments(program: Program, options: Options, values: Sequence[Any]) -> Setting:

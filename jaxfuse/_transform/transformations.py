@@ -17,14 +17,19 @@ from jax.interpreters import partial_eval as pe
 from jaxfuse._base import compat, failure
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
+from jaxfuse._engine.rewrite import for_derivatives
+from jaxfuse._transform import executables
 from jaxfuse._transform.primitive import (
     call,
     call_p,
+    call_program,
     derived_p,
-    for_derivatives,
     params_for,
     program_in,
 )
+
+# Import these from here, so that the primitives have all their rules.
+__all__ = ["call", "call_program"]
 
 
 def _traced_like_jit(rules: dict[Any, Callable[..., Any]], *args: Any, **params: Any) -> Any:
@@ -51,7 +56,7 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
     unknown = [tracer for tracer in tracers if not tracer.is_known()]
     if not unknown:
         return trace.default_process_primitive(call_p, tracers, params)
-    options = for_derivatives(program, options)
+    options = for_derivatives(program.source, options)
     remainder: list[Program] = []
 
     def known_part() -> Any:
@@ -119,6 +124,8 @@ def _filled(slots: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     return [next(rest) if slot is None else slot for slot in slots]
 
 
+for primitive in call_p, derived_p:
+    primitive.def_impl(executables.evaluate)
 ad.primitive_transposes[call_p] = _transpose
 pe.custom_partial_eval_rules[call_p] = _partial_eval
 for rules in ad.primitive_jvps, batching.fancy_primitive_batchers, compat.checkify_rules():

@@ -14,13 +14,11 @@ from typing import Any
 
 import jax
 from jaxfuse._base import failure, given
-from jaxfuse._base.jitted import function_of, is_jitted, options_of_jit
-from jaxfuse._base.options import Options, disabled
-from jaxfuse._transform import arguments, plain
-
-Function = Callable[..., Any]
-# `functools.wraps` copies this to any wrapper, so `explain` finds it through `jax.jit`.
-OPTIONS_ATTRIBUTE = "_jaxfuse_options"
+from jaxfuse._base.jitted import function_of, is_jitted
+from jaxfuse._base.options import Options
+from jaxfuse._transform import arguments
+from jaxfuse._transform.arguments import unbound
+from jaxfuse._transform.twins import OPTIONS_ATTRIBUTE, Function, twin_of
 
 
 def options_of(fn: Any) -> Options:
@@ -41,7 +39,7 @@ def combined(fn: Function, options: Options) -> Function:
 
 def _twin(fn: Function, options: Options) -> Function:
     if is_jitted(fn):
-        twin = _for_jit(fn, options)
+        twin = twin_of(fn, options)
     elif _is_nnx_jit(fn):
         twin = _for_nnx_jit(fn, options)
     elif _is_equinox_jit(fn):
@@ -52,41 +50,10 @@ def _twin(fn: Function, options: Options) -> Function:
         return types.MethodType(combined(fn.__func__, options), fn.__self__)
     else:
         twin = _for_plain(fn, options)
-    vars(twin)[OPTIONS_ATTRIBUTE] = options
+    # The command's options are no choice of the user's, so no wrapper is to inherit them.
+    if not options.watch:
+        vars(twin)[OPTIONS_ATTRIBUTE] = options
     return twin
-
-
-def unbound(fn: Function) -> tuple[Function, tuple[Any, ...]]:
-    """A method's or a module's own state is an argument like any other: it can change."""
-    if inspect.ismethod(fn):
-        return fn.__func__, (fn.__self__,)
-    if inspect.isfunction(type(fn).__call__) and not hasattr(fn, "__wrapped__"):
-        return type(fn).__call__, (fn,)
-    return fn, ()
-
-
-def _for_jit(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambda fn: fn) -> Any:
-    """A real `jax.jit` with the same options, so that it has every feature and no overhead."""
-    fn, jit_options = options_of_jit(jitted)
-    fn = replace(fn)
-    static = {name: jit_options[name] for name in ("static_argnums", "static_argnames")}
-    as_written = jax.jit(fn, **static)
-
-    @functools.wraps(fn)
-    def merging(*args: Any, **kwargs: Any) -> Any:
-        if jax.config.jax_disable_jit or disabled():
-            return fn(*args, **kwargs)
-        named = arguments.by_name(fn, args, kwargs)
-        paths, bucketed = arguments.leaf_paths(named), arguments.bucketed_sizes(named, options)
-        call = None
-        with failure.survivable(options):
-            from jaxfuse._transform.transformations import call
-        if call is None:
-            return fn(*args, **kwargs)
-        return call(lambda: as_written(*args, **kwargs), options, paths, bucketed)
-
-    vars(merging)[OPTIONS_ATTRIBUTE] = options
-    return jax.jit(merging, **jit_options)
 
 
 def _for_nnx_jit(wrapper: Any, options: Options) -> Any:
@@ -96,7 +63,7 @@ def _for_nnx_jit(wrapper: Any, options: Options) -> Any:
     def retagged(inner: Any) -> Any:
         return dataclasses.replace(inner, ctxtag=twin) if hasattr(inner, "ctxtag") else inner
 
-    twin.jitted_fn = _for_jit(wrapper.jitted_fn, options, retagged)
+    twin.jitted_fn = twin_of(wrapper.jitted_fn, options, retagged)
     return twin
 
 
@@ -113,9 +80,8 @@ def _for_equinox_jit(wrapper: Any, options: Options) -> Any:
 
 def _for_plain(original: Function, options: Options) -> Function:
     fn, own = unbound(original)
-    caller = plain.Caller(fn, functools.partial(_for_own_jit, options=options))
+    caller = _Caller(fn, options)
 
-    # `cloudpickle` copies all that this refers to, so the caches stay behind `caller`.
     @functools.wraps(original, updated=() if own else functools.WRAPPER_UPDATES)
     def merging(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:
@@ -130,10 +96,23 @@ def _for_plain(original: Function, options: Options) -> Function:
     return merging
 
 
-def _for_own_jit(jitted: Any, options: Options) -> Function:
-    with failure.survivable(options):
-        return _for_jit(jitted, options) if is_jitted(jitted) else _for_nnx_jit(jitted, options)
-    return jitted
+@dataclasses.dataclass
+class _Caller:
+    """Made on first use, and again after `cloudpickle`."""
+
+    fn: Function
+    options: Options
+
+    @functools.cached_property
+    def call(self) -> Callable[[Any, Any], Any]:
+        with failure.survivable(self.options):
+            from jaxfuse._transform import plain
+
+            return plain.Caller(self.fn, self.options).call
+        return lambda args, kwargs: self.fn(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Caller, (self.fn, self.options)
 
 
 def _is_nnx_jit(fn: Any) -> bool:

@@ -46,6 +46,7 @@ from jaxfuse._base.compat.lowering import (
     lower_in_place,
     lowered_shardings,
     lowering_device_count,
+    lowering_rule,
     lowering_targets,
     parse_sharding,
     undone_on_failure,
@@ -57,6 +58,7 @@ from jaxfuse._base.compat.rules import (
     reading_rules,
     register_call_rules,
 )
+from jaxfuse._base.compat.tracing import context, is_of_this_trace, situation
 
 # What XLA:CPU can do depends on the JAX that it came with.
 VERSION = jax.__version_info__[:2]
@@ -74,6 +76,7 @@ __all__ = [
     "closed",
     "constants_as_inputs",
     "contains",
+    "context",
     "count_eqns",
     "default_params",
     "evaluate",
@@ -81,6 +84,7 @@ __all__ = [
     "expanded",
     "has_high_types",
     "holding",
+    "is_of_this_trace",
     "is_plain_jit",
     "is_sharding_error",
     "is_state",
@@ -89,6 +93,7 @@ __all__ = [
     "lower_in_place",
     "lowered_shardings",
     "lowering_device_count",
+    "lowering_rule",
     "lowering_targets",
     "made_to_vary",
     "name_of",
@@ -101,6 +106,7 @@ __all__ = [
     "register_call_rules",
     "scan_arity",
     "scan_counts",
+    "situation",
     "symbols",
     "tagged",
     "trace",

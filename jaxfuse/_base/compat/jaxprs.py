@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval as pe
 from jaxfuse._base.compat.names import NAMES
 from jaxfuse._base.compat.rules import register_call_rules
+from jaxfuse._base.jitted import jit
 
 Atom = Var | Literal
 # JAX 0.10 has `Jaxpr` and `ClosedJaxpr`; later versions have one class for both.
@@ -90,7 +91,7 @@ def with_constants_held(jaxpr: Jaxpr) -> Jaxpr:
 
 def expanded(jaxpr: Jaxpr) -> Jaxpr:
     """With plain operations for JAX's high-level ones, such as `relu` under `jax_custom_jvp3`."""
-    traced = jax.jit(functools.partial(evaluate, jaxpr)).trace(*(x.aval for x in jaxpr.invars))
+    traced = jit(functools.partial(evaluate, jaxpr)).trace(*(x.aval for x in jaxpr.invars))
     return with_constants_held(traced.lojax.jaxpr)
 
 

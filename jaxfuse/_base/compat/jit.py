@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat.jaxprs import Jaxpr, closed, constants_as_inputs, default_params, opened
 from jaxfuse._base.compat.names import name_of
+from jaxfuse._base.jitted import jit
 
 
 def is_plain_jit(eqn: JaxprEqn) -> bool:
@@ -24,7 +24,8 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
 
 def jit_params(jaxpr: Jaxpr) -> dict[str, Any]:
     """Parameters with which JAX's own rules for `jit` accept `jaxpr`."""
-    params = dict(default_params(_jitted_negation, 1), jaxpr=closed(jaxpr))
+    # Not from the cache, since they hold the mesh that is set now.
+    params = dict(default_params.__wrapped__(_jitted_negation, 1), jaxpr=closed(jaxpr))
     for name in "in_shardings", "in_layouts", "donated_invars":
         params[name] *= len(jaxpr.invars)
     for name in "out_shardings", "out_layouts":
@@ -33,7 +34,7 @@ def jit_params(jaxpr: Jaxpr) -> dict[str, Any]:
 
 
 def _jitted_negation(x: Any) -> Any:
-    return jax.jit(lax.neg)(x)
+    return jit(lax.neg)(x)
 
 
 def without_outer_jit(jaxpr: Jaxpr, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:

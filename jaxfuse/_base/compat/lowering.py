@@ -10,6 +10,10 @@ from jax.interpreters import mlir
 from jaxfuse._base.compat.jaxprs import Jaxpr, Shape, Spec
 
 
+def lowering_rule(primitive: Any) -> Any:
+    return mlir._lowerings[primitive].rule
+
+
 def lowering_device_count(context: Any) -> int:
     """How many devices the compiler will partition this code over. Manual axes do not count."""
     axes = context.module_context.axis_context

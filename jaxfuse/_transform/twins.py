@@ -1,0 +1,97 @@
+"""The twin of a `jax.jit`: a real one with the same options, so it has every feature."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jaxfuse._base import failure
+from jaxfuse._base.jitted import jit, options_of_jit
+from jaxfuse._base.options import Options, disabled
+from jaxfuse._transform import arguments
+
+Function = Callable[..., Any]
+# `functools.wraps` copies this to any wrapper, so `explain` finds it through `jax.jit`.
+OPTIONS_ATTRIBUTE = "_jaxfuse_options"
+
+
+class _Merging:
+    """What a twin compiles in place of a function.
+
+    JAX's caches go by this object, so there is one for each function, for as long as that lives.
+    It must therefore not keep the function alive. Each twin does that.
+    """
+
+    __slots__ = ("__weakref__", "_fn", "_options", "_static")
+
+    def __init__(self, fn: Function, options: Options, static: dict[str, Any]) -> None:
+        self._fn: Callable[[], Any] = weakref.ref(fn)
+        self._options, self._static = options, static
+
+    @property
+    def __wrapped__(self) -> Function:
+        return self._fn()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == OPTIONS_ATTRIBUTE and not self._options.watch:
+            return self._options
+        if name in ("__name__", "__qualname__"):
+            return getattr(self._fn(), name)
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return repr(self._fn())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._options.watch:
+            # The command does not reach another process.
+            return operator.getitem, ([self._fn()], 0)
+        return object.__new__, (_Merging,), (self._fn(), self._options, self._static)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        fn, self._options, self._static = state
+        self._fn = lambda: fn
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        fn, options, call = self._fn(), self._options, None
+        if not (jax.config.jax_disable_jit or disabled()):
+            with failure.survivable(options):
+                from jaxfuse._transform.transformations import call
+        if call is None:
+            return fn(*args, **kwargs)
+        named = arguments.by_name(fn, args, kwargs)
+        paths, bucketed = arguments.leaf_paths(named), arguments.bucketed_sizes(named, options)
+
+        # A new function, so that JAX keeps no trace of it that `clear_cache` would miss.
+        @functools.wraps(fn, updated=())
+        def once(*args: Any, **kwargs: Any) -> Any:
+            return fn(*args, **kwargs)
+
+        as_written = functools.partial(jit(once, **self._static), *args, **kwargs)
+        return call(as_written, options, paths, bucketed, arguments.name_of(fn))
+
+
+_merging: weakref.WeakKeyDictionary[Function, dict[Hashable, _Merging]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambda fn: fn) -> Any:
+    """`replace` may put another function in place of the one that `jitted` has."""
+    fn, jit_options = options_of_jit(jitted)
+    fn = replace(undecorated(fn))
+    static = {name: jit_options[name] for name in ("static_argnums", "static_argnames")}
+    known = _merging.setdefault(fn, {})
+    merging = known.setdefault((options, *static.values()), _Merging(fn, options, static))
+    twin = jit(merging, **jit_options)
+    # The function that `merging` has may be an equal one, such as an earlier bound method.
+    own = vars(twin) | {"__wrapped__": merging.__wrapped__}
+    vars(twin).update(vars(jitted) | {k: own[k] for k in ("_fun", "_jit_info", "__wrapped__")})
+    return twin
+
+
+def undecorated(fn: Function) -> Function:
+    """The user's function, if `fn` is what a twin compiles in its place."""
+    return fn.__wrapped__ if isinstance(fn, _Merging) else fn
