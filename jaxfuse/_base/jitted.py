@@ -37,6 +37,8 @@ def options_of_jit(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     names = "static_argnums static_argnames donate_argnums donate_argnames keep_unused inline"
     options = {name: getattr(info, name) for name in names.split()}
     options |= {name: value for name in ("device", "backend") if (value := getattr(info, name))}
+    if info.fun_signature is None:
+        del options["donate_argnames"]
     options["compiler_options"] = dict(info.compiler_options_kvs) or None
     return jitted._fun, options | {f"{side}_shardings": placement(side) for side in ("in", "out")}
 

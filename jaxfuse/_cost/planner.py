@@ -244,7 +244,9 @@ class Planner:
         if offer.proposal.is_reserved or (self.options.forced and rule in MERGES):
             return None
         spans = self._lifetimes.spans(graph, offer.members, offer.proposal)
-        charged = self._stakes.worst(graph, offer.proposal, spans) if self.assumes_the_worst else spans
+        charged = (
+            self._stakes.worst(graph, offer.proposal, spans) if self.assumes_the_worst else spans
+        )
         if excess := self.budget.excess(charged):
             needs = "could need" if self.assumes_the_worst else "needs"
             return f"it {needs} memory, and is {display.size(excess)} over the budget"
@@ -252,7 +254,8 @@ class Planner:
         if not was_measured and mapping > max(0, offer.estimate.saving * graph.runs):
             return "its temporary memory would cost more time than it saves"
         self.budget.spend(charged)
-        self._stakes.note(charged)
+        if self.assumes_the_worst:
+            self._stakes.note(graph, charged)
         self._lifetimes.note(spans)
         return None
 

@@ -19,7 +19,7 @@ LEAST_BYTES = 4 * 2**20
 def bytes_at_stake(meter: Meter) -> int:
     """Every large array that a new equation makes or reads, as if all were stored at once.
 
-    The largest of the others counts too, since XLA may now run things in another order.
+    The largest of all counts once more, since XLA may copy it, or run things in another order.
     """
     graph, touched, largest = meter.graph, {}, 0
     graph.settle()
@@ -32,7 +32,7 @@ def bytes_at_stake(meter: Meter) -> int:
                 continue
             if eqn not in graph.as_written:
                 touched[x] = size
-            elif x in eqn.outvars:
+            if x in touched or x in eqn.outvars:
                 largest = max(largest, size)
     return sum(touched.values()) + largest
 
@@ -42,13 +42,10 @@ class Stakes:
 
     def __init__(self) -> None:
         self._charged: set[Atom] = set()
-        self._largest: dict[Graph, list[Atom]] = {}
+        self._largest: dict[Graph, Atom] = {}
 
     def worst(self, graph: Graph, proposal: Proposal, guessed: Sequence[Span]) -> list[Span]:
         """`guessed` stands for the small arrays. The large ones are held all through."""
-        if graph not in self._largest:
-            made = (x for eqn in graph.eqns for x in eqn.outvars if _may_be_large(x))
-            self._largest[graph] = sorted(made, key=_most_bytes)[-1:]
         touched = (
             x
             for eqn in graph.added_for(proposal.replacements.values())
@@ -56,12 +53,22 @@ class Stakes:
             if _may_be_large(x) and not _is_read_in_place(graph, eqn, x)
         )
         stored = (span.like for span in guessed if span.bytes > 0 and _may_be_large(span.like))
-        large = dict.fromkeys([*self._largest[graph], *touched, *stored])
-        held = [Span(graph, x, _width(x), 0, 0, True) for x in large if x not in self._charged]
-        return held + [span for span in guessed if not _may_be_large(span.like)]
+        large = [x for x in dict.fromkeys([*touched, *stored]) if x not in self._charged]
+        before = [self._largest[graph]] if graph in self._largest else []
+        made = before or [x for eqn in graph.eqns for x in eqn.outvars if _may_be_large(x)]
+        largest = sorted([*large, *made], key=_most_bytes)[-1:]
+        return [
+            *(Span(graph, x, _width(x), 0, 0, True) for x in large),
+            *(Span(graph, x, -_width(x), 0, 0, True) for x in before),
+            *(Span(graph, x, _width(x), 0, 0, True) for x in largest),
+            *(span for span in guessed if not _may_be_large(span.like)),
+        ]
 
-    def note(self, charged: Sequence[Span]) -> None:
-        self._charged.update(span.like for span in charged if isinstance(span.like, Var))
+    def note(self, graph: Graph, charged: Sequence[Span]) -> None:
+        """These, from `worst`, have been taken from the budget."""
+        if large := [span.like for span in charged if _may_be_large(span.like)]:
+            self._charged.update(large[:-1])
+            self._largest[graph] = large[-1]
 
 
 def _width(x: Atom) -> int:

@@ -21,7 +21,7 @@ def with_each_eqn(
         if type(value) is tuple and any(isinstance(compat.opened(x), core.Jaxpr) for x in value):
             return tuple(map(changed, value))
         if isinstance(value, Program):
-            return Program(changed(value.low.source), value.paths)
+            return Program(changed(value.low.source), value.paths, value.bucketed)
         if not isinstance(compat.opened(value), core.Jaxpr):
             return value
         if value not in copies:

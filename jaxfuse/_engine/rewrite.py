@@ -12,12 +12,14 @@ from jaxfuse._base.compat import Jaxpr, Spec, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._base.rules import TABLE
 from jaxfuse._cost.planner import Planner
+from jaxfuse._engine.mapping import with_each_eqn
 from jaxfuse._engine.packed_operands import unpack_inside
 from jaxfuse._graph import sharding
 from jaxfuse._graph.bodies import CALLS, LOOPS, WITH_BODIES, Body, bodies_of, body_params
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.loop import Loop, steps_of
+from jaxfuse._graph.pinning import as_written_if_exact
 from jaxfuse._graph.primitives import is_contraction
 
 RULES = [(rule, importlib.import_module(f"jaxfuse._rules.{rule.module}")) for rule in TABLE]
@@ -41,21 +43,25 @@ def rewrite(
 ) -> Jaxpr:
     """A faster jaxpr with the same inputs and outputs, or `jaxpr` itself if nothing merges."""
     recomputes = planner.options.checkpointed or _checkpoints_a_loop(jaxpr, differentiated=True)
-    rewriter = _Rewriter(planner, recomputes)
+    loader = Loader(planner.options, rounds_matrices=setting.platforms != ("cpu",))
+    rewriter = _Rewriter(planner, loader, recomputes)
     mesh = None if setting.mesh is None else dict(setting.mesh)
-    graph = rewriter.loader.load(jaxpr, setting.facts, mesh)
+    graph = loader.load(jaxpr, setting.facts, mesh)
     sharding.propagate(graph, setting.output_specs)
     planner.start(graph)
     rewriter.improve(graph)
     if graph.changed:
         planner.finish([graph, *rewriter.bodies])
-    return graph.to_jaxpr() if graph.changed or always_normalise else jaxpr
+    if not (graph.changed or always_normalise):
+        return jaxpr
+    rewritten = graph.to_jaxpr()
+    return with_each_eqn(rewritten, as_written_if_exact) if loader.rounds_matrices else rewritten
 
 
 class _Rewriter:
-    def __init__(self, planner: Planner, recomputes: bool) -> None:
+    def __init__(self, planner: Planner, loader: Loader, recomputes: bool) -> None:
         self.planner = planner
-        self.loader = Loader(planner.options)
+        self.loader = loader
         self.recomputes = recomputes
         self.bodies: list[Graph] = []
         self.done: dict[tuple, tuple[Jaxpr, int, int]] = {}

@@ -23,6 +23,11 @@ def entries(atom: Atom, symbolic: int = 0) -> int:
     return math.prod(dim if isinstance(dim, int) else symbolic for dim in shape(atom))
 
 
+def is_on_device(atom: Atom) -> bool:
+    """As opposed to the host's memory, where a program may offload arrays."""
+    return getattr(atom.aval, "memory_space", jax.memory.Space.Device) == jax.memory.Space.Device
+
+
 def named_sharding(like: Atom, spec: Spec) -> Any:
     """`spec` on the mesh of `like`, as an equation's parameter."""
     mesh = aval(like).sharding.mesh

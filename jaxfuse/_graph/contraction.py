@@ -139,7 +139,7 @@ class Contraction:
     def is_symmetric(self) -> bool:
         """Whether the operation treats its two operands alike, so that they can be exchanged."""
         precision = self.eqn.params["precision"]
-        alike = precision is None or (type(precision) is tuple and precision[0] == precision[1])
+        alike = precision is None or (isinstance(precision, tuple) and precision[0] == precision[1])
         return self.is_dot and alike
 
     @property

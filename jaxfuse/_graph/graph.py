@@ -317,6 +317,12 @@ def partition_spec(spec: Spec) -> Any:
     return jax.P(*(names or None for names in spec))
 
 
+def within(outer: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
+    """An equation that leaves the body of `outer`, with the named scopes of both."""
+    names = outer.source_info.name_stack + eqn.source_info.name_stack
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+
+
 def new_eqn(
     like: JaxprEqn, primitive: Primitive, operands: Sequence[Atom], params: dict[str, Any]
 ) -> JaxprEqn:

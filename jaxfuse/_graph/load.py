@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Var
@@ -14,7 +13,8 @@ from jaxfuse._base.options import Options
 from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._graph.builder import Builder, entries
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
-from jaxfuse._graph.graph import Fact, Graph, Refusal
+from jaxfuse._graph.graph import Fact, Graph, Refusal, within
+from jaxfuse._graph.pinning import crop_first, keep_exact
 from jaxfuse._graph.primitives import CONTRACTIONS, ELEMENTWISE, IDENTITIES, VIEWS
 from jaxfuse._graph.weights import is_turned_before_the_loop, way_back
 
@@ -33,6 +33,8 @@ class Loader:
 
     # A decorated function with the same options is part of the same rewrite.
     options: Options
+    # Whether the platform multiplies float32 matrices in a narrower type.
+    rounds_matrices: bool = False
 
     def load(self, jaxpr: Jaxpr, facts: Sequence[Fact], mesh: Mapping[str, int] | None) -> Graph:
         graph = Graph(jaxpr, mesh)
@@ -62,7 +64,7 @@ class Loader:
         kept_whole = self._kept_whole(body.eqns)
         for eqn in _with_tags_on_producers(body.eqns):
             operands = [values[x] if isinstance(x, Var) else x for x in eqn.invars]
-            source = eqn.source_info if call is None else _inside(call, eqn)
+            source = eqn.source_info if call is None else within(call, eqn).source_info
             # A ref's effects name its variable, and no call with such effects is inlined.
             results = eqn.outvars if call is None else [Var(var.aval) for var in eqn.outvars]
             copy = eqn.replace(invars=operands, outvars=list(results), source_info=source)
@@ -75,6 +77,9 @@ class Loader:
             elif eqn not in kept_whole and (inner := self._inlinable(eqn)) is not None:
                 results = self._copy(graph, inner, operands, copy)
             else:
+                crop_first(graph, copy)
+                if self.rounds_matrices:
+                    keep_exact(copy)
                 results = graph.add(copy)
                 graph.eqns.append(copy)
             values.update(zip(eqn.outvars, results))
@@ -175,11 +180,6 @@ def _has_idle_sharding(eqn: JaxprEqn) -> bool:
         return False
     typed = isinstance(eqn.params["sharding"], jax.NamedSharding)
     return typed and compat.aval(eqn.invars[0]).sharding == eqn.params["sharding"]
-
-
-def _inside(call: JaxprEqn, eqn: JaxprEqn) -> Any:
-    names = call.source_info.name_stack + eqn.source_info.name_stack
-    return eqn.source_info.replace(name_stack=names)
 
 
 def _inputs_of_dots(jaxpr: Jaxpr) -> set[int]:

@@ -11,8 +11,8 @@ from jaxfuse._base.compat import Atom, Dim, aval
 from jaxfuse._base.options import Options
 from jaxfuse._base.sequences import with_item
 from jaxfuse._graph.bodies import Body, bodies_of
-from jaxfuse._graph.builder import Builder, shape
-from jaxfuse._graph.graph import Fact, Graph
+from jaxfuse._graph.builder import Builder, is_on_device, shape
+from jaxfuse._graph.graph import Fact, Graph, within
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.primitives import REPEATABLE
 
@@ -25,9 +25,18 @@ def steps_of(eqn: JaxprEqn) -> Dim:
 
 
 def is_plain_scan(eqn: JaxprEqn) -> bool:
-    """Whether it is a scan with several steps, all of which can be moved: they have no effects."""
+    """Whether it is a scan with several steps, all of which can be moved.
+
+    They have no effects, and none reads or writes the host's memory, where XLA allows little.
+    """
     is_scan = eqn.primitive is lax.scan_p
-    return is_scan and steps_of(eqn) not in (0, 1) and not compat.observable(eqn.effects)
+    is_pure = not compat.observable(eqn.effects)
+    return (
+        is_scan
+        and steps_of(eqn) not in (0, 1)
+        and is_pure
+        and all(map(is_on_device, (*eqn.invars, *eqn.outvars)))
+    )
 
 
 def add_scan(
@@ -108,10 +117,17 @@ class Loop:
                 found.update(eqn.outvars)
         return found
 
+    def moved_out(self, eqn: JaxprEqn) -> JaxprEqn:
+        return within(self.eqn, eqn)
+
+    def builder_outside(self, like: JaxprEqn) -> Builder:
+        """For work that takes the place of `like`, an equation of the body."""
+        return Builder(self.outer, self.moved_out(like))
+
     def before_loop(self, values: Sequence[Atom]) -> list[Atom]:
         """Invariant values of the body, computed outside it."""
         outside: dict[Var, Atom] = {x: self.outer.current(a) for x, a in self.consts.items()}
-        self.outer.replay(self.body.ancestors(values), outside)
+        self.outer.replay(map(self.moved_out, self.body.ancestors(values)), outside)
         return [outside[x] if isinstance(x, Var) else x for x in map(self.body.current, values)]
 
     def feed(self, inner: Var, value: Atom, sliced: bool) -> None:
@@ -151,7 +167,9 @@ class Loop:
             if join and inner in join.invars and not any(self.body.spec(value) or ()):
                 axis = join.params["dimension"]
                 sizes = [shape(x)[axis] for x in join.invars]
-                return Builder(self.outer, join).split(y, sizes, axis + 1)[join.invars.index(inner)]
+                return self.builder_outside(join).split(y, sizes, axis + 1)[
+                    join.invars.index(inner)
+                ]
         return None
 
     def store_histories(self) -> None:

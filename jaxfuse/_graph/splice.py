@@ -9,8 +9,8 @@ from jax.extend.core import Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval
 from jaxfuse._graph import sharding
-from jaxfuse._graph.builder import Builder
-from jaxfuse._graph.graph import Graph, refusing_to_reshard
+from jaxfuse._graph.builder import Builder, is_on_device
+from jaxfuse._graph.graph import Graph, refusing_to_reshard, within
 
 
 def splice(
@@ -23,7 +23,7 @@ def splice(
     varying: Any = max(kinds, key=lambda kind: len(kind.varying), default=None)
     types = tuple(map(compat.unvarying, types))
     with refusing_to_reshard():
-        jaxpr = _traced(fn, types, build.like.ctx, jax.config.jax_enable_x64, **static)
+        jaxpr = _traced(fn, types, build.like.ctx, **static)
     values: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
 
     def vary(x: Atom) -> Atom:
@@ -31,20 +31,22 @@ def splice(
             return x
         return graph.add(compat.made_to_vary(build.like, x, varying))[0]
 
-    for eqn in jaxpr.eqns:
+    for traced in jaxpr.eqns:
+        eqn = within(build.like, traced)
+        eqn.source_info = eqn.source_info.replace(traceback=build.like.source_info.traceback)
         if varying and varying.varying:
             own = (values[x] if isinstance(x, Var) else x for x in eqn.invars)
-            results = build.emit_all(eqn.primitive, [*map(vary, own)], **eqn.params)
+            results = Builder(graph, eqn).emit_all(eqn.primitive, [*map(vary, own)], **eqn.params)
             values.update(zip(eqn.outvars, results))
             continue
-        graph.replay([eqn.replace(source_info=build.like.source_info)], values)
+        graph.replay([eqn], values)
         if graph.mesh is not None and values[eqn.outvars[0]] not in graph.specs:
             sharding.propagate_forward(graph, graph.source(values[eqn.outvars[0]]))
     return [values[x] if isinstance(x, Var) else x for x in jaxpr.outvars]
 
 
 def can_splice(graph: Graph, values: Sequence[Atom], whole: Sequence[int] | None = None) -> bool:
-    """Whether each has sizes that Python can count with, and is not sharded along `whole`.
+    """Whether each is in a device's memory, has known sizes, and is not sharded along `whole`.
 
     By default each must be the same on every device, so that anything may be done with it, in a
     branch or a loop too.
@@ -52,7 +54,7 @@ def can_splice(graph: Graph, values: Sequence[Atom], whole: Sequence[int] | None
 
     def fits(x: Atom) -> bool:
         spec = graph.spec(x)
-        if not isinstance(x, Var) or spec is None:
+        if not isinstance(x, Var) or spec is None or not is_on_device(x):
             return False
         spread = [*spec, aval(x).manual_axis_type.varying]
         is_whole = not any(spread if whole is None else [spec[axis] for axis in whole])
@@ -63,8 +65,17 @@ def can_splice(graph: Graph, values: Sequence[Atom], whole: Sequence[int] | None
 
 @functools.lru_cache(maxsize=256)
 def _traced(
-    fn: Callable[..., Any], types: tuple[Any, ...], context: Any, _x64: bool, **static: Hashable
+    fn: Callable[..., Any], types: tuple[Any, ...], context: Any, **static: Hashable
 ) -> Jaxpr:
-    """Repeated layers ask for the same trace."""
-    with context.manager, jax.numpy_dtype_promotion("standard"):
+    """Repeated layers ask for the same trace.
+
+    The program was traced under settings of its own, so those of the moment must not count.
+    """
+    with (
+        context.manager,
+        jax.enable_x64(True),
+        jax.default_matmul_precision(None),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
         return compat.trace_closed(functools.partial(fn, **static), types)

@@ -29,7 +29,7 @@ def apply(loop: Loop, planner: Planner) -> None:
     all_steps = functools.cache(functools.partial(_for_all_steps, loop, counters))
 
     def propose(members: Sequence[JaxprEqn]) -> Proposal:
-        op, build = Contraction.of(members[0]), Builder(loop.outer, members[0])
+        op, build = Contraction.of(members[0]), loop.builder_outside(members[0])
         fixed = [operand.value in invariant for operand in op.operands]
         role = "free" if any(fixed) else "batch"
         lhs, rhs = (

@@ -114,10 +114,10 @@ def _sink(
     carry, first = found.carry, found.terms[0]
 
     def propose(members: Sequence[JaxprEqn]) -> Proposal:
-        build = Builder(loop.outer, members[0])
+        build = loop.builder_outside(members[0])
         start = [] if _is_zero(loop, carry.initial) else [Term(carry.initial, False)]
         added = Term(found.own_part(build, total(build, not start)), first.negative)
-        build = Builder(loop.outer, found.additions[0])
+        build = loop.builder_outside(found.additions[0])
         result = write_sum(build, [*start, added], aval(carry.final).dtype)
         entries = joining.elements(planner, first.value) * planner.sizes[0](loop.steps)
         credit = {"accumulate": entries, "sunk_dot": -is_contraction(members[0])}

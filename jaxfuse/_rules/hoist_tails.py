@@ -48,7 +48,9 @@ def apply(loop: Loop, planner: Planner) -> None:
         )
         axes = tuple(None if x in invariant else 0 for x in inputs)
         operands = (loop.before_loop([x])[0] if x in invariant else loop.history(x) for x in inputs)
-        build = Builder(loop.outer, members[0])
+        # Each equation brings its own named scopes along.
+        source = members[0].source_info.replace(name_stack=loop.eqn.source_info.name_stack)
+        build = Builder(loop.outer, members[0].replace(source_info=source))
         results = splice(build, _for_all_steps, *operands, tail=tail, axes=axes)
         return Proposal(dict(zip(moved, results)), loop=loop)
 

@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
-from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.loop import Loop, is_plain_scan
 
 
@@ -32,6 +32,6 @@ def _propose(loop: Loop, planner: Planner, ys: list[Var], members: Sequence[Jaxp
     (eqn,), is_cut = members, name_of(members[0]) == "split"
     axis = 1 + eqn.params["axis" if is_cut else "dimension"]
     whole = loop.history(eqn.invars[0] if is_cut else eqn.outvars[0])
-    pieces = Builder(loop.outer, eqn).split(whole, [shape(y)[axis] for y in ys], axis)
+    pieces = loop.builder_outside(eqn).split(whole, [shape(y)[axis] for y in ys], axis)
     credit = {"kernel": (len(ys) - 1) * planner.sizes[0](loop.steps)}
     return Proposal(dict(zip(ys, pieces)), loop=loop, credit=credit, is_reserved=True)

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
-from jaxfuse._base.compat import Atom, name_of
+from jaxfuse._base.compat import Atom, Dim, name_of
 from jaxfuse._base.sequences import with_item
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
@@ -22,7 +23,7 @@ class Window(NamedTuple):
     eqn: JaxprEqn
     result: Var
     axis: int
-    start: Atom | int
+    start: Atom | Dim
     size: int
 
 
@@ -55,9 +56,8 @@ def _window(graph: Graph, eqn: JaxprEqn) -> Window | None:
         start = sum(eqn.params["sizes"][: graph.piece_index[used[0]]])
     else:
         start = (eqn.params.get("start_indices") or eqn.invars[1:])[axis]
-    return Window(
-        eqn, used[0], axis, start if isinstance(start, Var | Literal) else int(start), part[axis]
-    )
+    is_fixed = not isinstance(start, Var | Literal) and not jax.export.is_symbolic_dim(start)
+    return Window(eqn, used[0], axis, int(start) if is_fixed else start, part[axis])
 
 
 def _propose(
@@ -67,7 +67,7 @@ def _propose(
         if axis is None or not isinstance(value, Var):
             return value
         build, size = Builder(graph, window.eqn), window.size
-        if isinstance(start := window.start, int):
+        if not isinstance(start := window.start, Var | Literal):
             bounds = {"start_index": start, "limit_index": start + size, "axis": axis}
             return splice(build, lax.slice_in_dim, value, **bounds)[0]
         return splice(build, along.window, value, start, size=size, axis=axis)[0]

@@ -30,7 +30,7 @@ def product(
     """The result of `op` in float32, if it has this form. `steps` make its weight."""
     is_plain = op.is_symmetric and can_splice(build.graph, op.eqn.invars) and not weight.batch
     fits = vector.is_vector and weight.is_in_order and aval(op.result).dtype.itemsize <= 4
-    if not is_plain or not fits:
+    if not is_plain or not fits or not weight.summed:
         return None
     summed, partners = zip(*sorted(zip(weight.summed, vector.summed)))
     depths = weight.sizes(summed)
@@ -42,15 +42,17 @@ def product(
     factors = build.cast(build.reshape(in_order, depths), WIDE)
     # Casts and scales are applied to each strip, since XLA may not fuse them into several.
     found = along.region(build.graph, weight.value, summed[index], steps.__contains__)
-    region = {_without_bfloat16(eqn): axes for eqn, axes in reversed(found.items())}
+    skips_rounding = not _rounding_matters(steps)
+    in_float32 = _without_bfloat16 if skips_rounding else lambda eqn: eqn
+    region = {in_float32(eqn): axes for eqn, axes in reversed(found.items())}
     whole: dict[Atom, Atom] = {}
 
     def widened(x: Atom) -> Atom:
         x = whole.get(x, x) if isinstance(x, Var) else x
-        return build.cast(x, WIDE) if aval(x).dtype == jnp.bfloat16 else x
+        return build.cast(x, WIDE) if skips_rounding and aval(x).dtype == jnp.bfloat16 else x
 
     # A reshape, as of groups that have a scale each, can only come before the cut.
-    for step in (_without_bfloat16(step) for step in steps if step not in found):
+    for step in (in_float32(step) for step in steps if step not in found):
         whole[step.outvars[0]] = build.emit(
             step.primitive, *map(widened, step.invars), **step.params
         )
@@ -82,6 +84,25 @@ def product(
 def are_in(jaxpr: Jaxpr) -> bool:
     """Whether a branch that "narrow" has made holds this form."""
     return compat.contains(jaxpr, lambda eqn: eqn.primitive is lax.optimization_barrier_p)
+
+
+def _rounding_matters(steps: Sequence[JaxprEqn]) -> bool:
+    """Whether they round to bfloat16 by a cast, or before a term that may cancel what is left.
+
+    Otherwise float32 only brings a weight nearer to its true value.
+    """
+    has_rounded = False
+    for step in steps:
+        name, is_narrow = compat.name_of(step), aval(step.outvars[0]).dtype == jnp.bfloat16
+        if name == "convert_element_type":
+            old = aval(step.invars[0]).dtype
+            if is_narrow and old.itemsize > 1 and old != jnp.bfloat16:
+                return True
+        elif name in ("add", "sub", "mul", "div"):
+            if has_rounded and name in ("add", "sub"):
+                return True
+            has_rounded |= is_narrow
+    return False
 
 
 def _without_bfloat16(eqn: JaxprEqn) -> JaxprEqn:

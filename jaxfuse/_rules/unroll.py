@@ -67,7 +67,7 @@ def _propose(loop: Loop, stacks: Sequence[JaxprEqn], members: Sequence[JaxprEqn]
     for step in sorted(range(loop.steps), reverse=eqn.params["reverse"]):
         values = loop.consts | dict(zip(loop.initial, carried))
         values |= {inner: own[step] for inner, own in slices.items()}
-        graph.replay(loop.body.eqns, values)
+        graph.replay(map(loop.moved_out, loop.body.eqns), values)
         outputs = [values[x] if isinstance(x, Var) else x for x in loop.body.outputs]
         carried, stored[step] = outputs[:count], outputs[count:]
     for added in graph.added_for(x for column in stored.values() for x in column):

@@ -122,7 +122,9 @@ def _alike(a: Any, b: Any, is_jaxs: bool) -> bool:
         is_same_code = a.__code__ is b.__code__ and a.__globals__ is b.__globals__
         return is_same_code and _alike(_held(a), _held(b), is_jaxs)
     if isinstance(a, functools.partial):
-        return _alike((a.func, a.args, *a.keywords.items()), (b.func, b.args, *b.keywords.items()), False)
+        return _alike(
+            (a.func, a.args, *a.keywords.items()), (b.func, b.args, *b.keywords.items()), False
+        )
     if type(a).__module__.startswith("jax.") and dataclasses.is_dataclass(a):
         names = [field.name for field in dataclasses.fields(a)]
         return all(_alike(getattr(a, name), getattr(b, name), True) for name in names)

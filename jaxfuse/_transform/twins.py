@@ -38,7 +38,10 @@ class _Merging:
         if name == OPTIONS_ATTRIBUTE and not self._options.watch:
             return self._options
         if name in ("__name__", "__qualname__"):
-            return getattr(self._fn(), name)
+            fn = self._fn()
+            while isinstance(fn, functools.partial) and not hasattr(fn, name):
+                fn = fn.func
+            return getattr(fn, name)
         raise AttributeError(name)
 
     def __repr__(self) -> str:
@@ -63,14 +66,24 @@ class _Merging:
             return fn(*args, **kwargs)
         named = arguments.by_name(fn, args, kwargs)
         paths, bucketed = arguments.leaf_paths(named), arguments.bucketed_sizes(named, options)
+        as_written = functools.partial(self._as_written, fn, args, kwargs)
+        return call(as_written, options, paths, bucketed, arguments.name_of(fn))
+
+    def _as_written(self, fn: Function, args: Any, kwargs: Any) -> Any:
+        """In a `jit`, so that JAX's errors name the function and its arguments."""
+        explains = jax.config.values["jax_explain_cache_misses"]
+        if self._options.watch and not explains:
+            # It shares its trace with `eval_shape`, so that a script's Python runs no more often.
+            return jit(fn, **self._static)(*args, **kwargs)
 
         # A new function, so that JAX keeps no trace of it that `clear_cache` would miss.
         @functools.wraps(fn, updated=())
         def once(*args: Any, **kwargs: Any) -> Any:
-            return fn(*args, **kwargs)
+            with jax.explain_cache_misses(explains):
+                return fn(*args, **kwargs)
 
-        as_written = functools.partial(jit(once, **self._static), *args, **kwargs)
-        return call(as_written, options, paths, bucketed, arguments.name_of(fn))
+        with jax.explain_cache_misses(False):
+            return jit(once, **self._static)(*args, **kwargs)
 
 
 _merging: weakref.WeakKeyDictionary[Function, dict[Hashable, _Merging]] = (
@@ -83,7 +96,11 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
     fn, jit_options = options_of_jit(jitted)
     fn = replace(undecorated(fn))
     static = {name: jit_options[name] for name in ("static_argnums", "static_argnames")}
-    known = _merging.setdefault(fn, {})
+    try:
+        known = _merging.setdefault(fn, {})
+    except TypeError:
+        # JAX cannot remember such a function either, and says so when it is called.
+        return jitted
     merging = known.setdefault((options, *static.values()), _Merging(fn, options, static))
     twin = jit(merging, **jit_options)
     # The function that `merging` has may be an equal one, such as an earlier bound method.
