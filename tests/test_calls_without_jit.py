@@ -30,6 +30,19 @@ def counted(fn):
     return fuse(lambda *args: traces.append(None) or fn(*args)), traces
 
 
+@pytest.fixture
+def compilations():
+    """A list with an item for each."""
+    found = []
+
+    def listen(name, *_, **__):
+        found.extend([name] * name.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield found
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
 @pytest.mark.parametrize(
     ("start", "advance"),
     [
@@ -42,26 +55,27 @@ def counted(fn):
         (1.1, lambda x: -(x**2)),
     ],
 )
-def test_a_number_that_is_fed_back_stays_exact_and_stops_compiling(start, advance):
-    step, traces = counted(lambda state, x: ({"n": advance(state["n"])}, state["n"] * (x @ x)))
+def test_a_number_that_is_fed_back_stays_exact_and_stops_compiling(start, advance, compilations):
+    step = fuse(lambda state, x: ({"n": advance(state["n"])}, state["n"] * (x @ x)))
     state, want = {"n": start}, start
     for _ in range(7):
         state, y = step(state, X)
         np.testing.assert_allclose(y, want * (X @ X), rtol=1e-6)
         want = advance(want)
         assert (type(state["n"]), state["n"]) == (type(want), want)
-    assert len(traces) <= 2
+    # The first value may be an integer where the others are floats.
+    assert len(compilations) <= 2 + (type(want) is not type(start))
 
 
-def test_a_count_may_outgrow_the_devices_integers():
-    step, traces = counted(lambda n, x: (n + 2**30, x @ x))
+def test_a_count_may_outgrow_the_devices_integers(compilations):
+    step = fuse(lambda n, x: (n + 2**30, x @ x))
     used = fuse(lambda n, x: (n * 1000, x * (n * 1000 / 7)))
     n, m = 0, 1
     for _ in range(5):
         n, _ = step(n, X)
         m, y = used(m, X)
         np.testing.assert_allclose(y, X * (m / 7), rtol=1e-6)
-    assert (n, m, len(traces)) == (5 * 2**30, 1000**5, 2)
+    assert (n, m, len(compilations)) == (5 * 2**30, 1000**5, 1 + 2)
 
 
 @pytest.mark.parametrize(
@@ -74,27 +88,28 @@ def test_a_number_that_is_fed_back_may_still_steer(use):
         assert_same(got, use(want))
 
 
-def test_a_number_that_steers_does_not_hold_back_another():
-    step, traces = counted(lambda phase, n, x: (1 - phase, n + 1, n * (x @ x if phase else x)))
+def test_a_number_that_steers_does_not_hold_back_another(compilations):
+    step = fuse(lambda phase, n, x: (1 - phase, n + 1, n * (x @ x if phase else x)))
     phase, n = 0, 0
     for _ in range(16):
         phase, n, _ = step(phase, n, X)
     assert (phase, n) == (0, 16)
-    assert len(traces) <= 6
+    assert len(compilations) <= 4
 
 
-def test_a_count_beside_nnx_state():
+def test_a_count_beside_nnx_state(compilations):
     nnx = pytest.importorskip("flax.nnx", exc_type=Exception)
 
     def update(total, n):
         total[...] += n
         return n + 1
 
-    (step, traces), total, n = counted(update), nnx.Variable(jnp.zeros(())), 0
+    step, total, n = fuse(update), nnx.Variable(jnp.zeros(())), 0
+    compilations.clear()
     for _ in range(6):
         n = step(total, n)
+    assert len(compilations) <= 2
     assert (n, total[...]) == (6, 15)
-    assert len(traces) <= 3
 
 
 @pytest.mark.parametrize("kind", [int, np.int64])
@@ -112,10 +127,76 @@ def test_a_size_beside_arrays(kind):
     assert jaxfuse.explain(fused, head, X).dots_before == 1
 
 
-def test_a_numpy_integer_that_is_data_compiles_once():
-    fused, traces = counted(lambda batch: batch["x"] * batch["label"])
-    assert [fused({"x": X, "label": label})[0, 0] for label in np.arange(3)] == [0, 1, 2]
-    assert len(traces) == 1
+def test_a_numpy_integer_that_is_data_stops_compiling(compilations):
+    fused = fuse(lambda batch: batch["x"] * batch["label"])
+    results = [fused({"x": X, "label": label}) for label in np.arange(5)]
+    assert len(compilations) == 2
+    assert [np.asarray(y)[0, 0] for y in results] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, lambda fn: jax.grad(fn, 1)])
+def test_a_step_count_may_seed_dropout_and_be_logged(around, compilations):
+    seen = []
+
+    def loss(step, w):
+        mask = jax.random.bernoulli(jax.random.fold_in(jax.random.key(0), step), 0.5, w.shape)
+        jax.debug.callback(lambda step: seen.append(int(step)), jnp.asarray(step))
+        return jax.nn.relu(jax.checkpoint(jnp.sin)(mask * w) @ w).sum()
+
+    w, fused = jnp.ones((6, 6)), around(fuse(loss))
+    wanted = [around(loss)(step, w) for step in range(7)]
+    got = [fused(step, w) for step in range(4)]
+    compilations.clear()
+    got += [fused(step, w) for step in range(4, 7)]
+    jax.effects_barrier()
+    assert not compilations and seen == [*range(7)] * 2
+    assert_same(got, wanted)
+
+
+def test_a_callback_writes_to_the_list_of_its_own_call():
+    @dataclasses.dataclass
+    class Log:
+        items: list
+
+    @fuse
+    def fn(log, x):
+        jax.debug.callback(lambda y: log.items.append(y), x @ x)
+
+    logs = [Log([]) for _ in range(3)]
+    for log in logs:
+        fn(log, X)
+    jax.effects_barrier()
+    assert [len(log.items) for log in logs] == [1, 1, 1]
+
+
+def test_a_derivatives_rule_sees_what_its_object_holds_now():
+    def loss(box, x):
+        scaled = jax.custom_vjp(lambda x: x)
+        scaled.defvjp(lambda x: (x, None), lambda _, g: (box.item * g,))
+        return scaled(x @ X).sum()
+
+    box, gradient = Box(0.0), jax.grad(fuse(loss), 1)
+    assert [gradient(box, X)[0, 0] for box.item in (1.0, 2.0, 3.0)] == [2, 4, 6]
+
+
+def test_a_number_inside_a_loop_is_part_of_the_program():
+    fused = fuse(lambda rate, x: jax.lax.fori_loop(0, 2, lambda _, x: rate * (x @ X), x))
+    assert [fused(rate, X)[0, 0] for rate in (1.0, 2.0, 3.0, 1.0)] == [4, 16, 36, 4]
+
+
+def test_jaxs_settings_and_caches_apply():
+    settings = {"scale": 1}
+    fused = fuse(lambda x: settings["scale"] * jnp.arange(2.0) @ x)
+    outer = jax.jit(fused)
+    assert (fused(X).dtype, outer(X)[0]) == (jnp.float32, 1)
+    with jax.enable_x64(True):
+        assert fuse(lambda: jnp.arange(2.0))().dtype == jnp.float64
+        assert fused(X).dtype == jax.jit(fused.__wrapped__)(X).dtype
+    settings["scale"] = 2
+    outer.clear_cache()
+    assert outer(X)[0] == 2
+    jax.clear_caches()
+    assert fused(X)[0] == 2
 
 
 class Box:
@@ -142,6 +223,11 @@ class Frozen:
     item: object
 
 
+@dataclasses.dataclass(unsafe_hash=True)
+class Mutable:
+    item: object
+
+
 class Named(Box):
     def __hash__(self):
         return 0
@@ -156,7 +242,9 @@ def deep(box):
     return outer, lambda x: functools.reduce(lambda x, _: x.item, range(2001), x)
 
 
-@pytest.mark.parametrize("kind", [Box, Derived, Named, lambda x: types.SimpleNamespace(item=x)])
+@pytest.mark.parametrize(
+    "kind", [Box, Derived, Named, Mutable, lambda x: types.SimpleNamespace(item=x)]
+)
 @pytest.mark.parametrize(
     "hold",
     [
@@ -165,22 +253,25 @@ def deep(box):
         lambda box: (functools.partial(Box.get, box), lambda x: x()),
         lambda box: (types.MethodType(Box.get, box), lambda x: x()),
         lambda box: (Box(collections.deque([{"a": box}])), lambda x: x.item[0]["a"].item),
+        lambda box: (lambda: box.item, lambda x: x()),
+        lambda box: (type("Settings", (), {"box": box}), lambda x: x.box.item),
         deep,
     ],
 )
-def test_a_change_is_seen(kind, hold):
+def test_a_change_is_seen(kind, hold, compilations):
     box = kind(1.0)
     argument, read = hold(box)
-    fused, traces = counted(lambda argument, x: read(argument) * x)
-    for box.item in 1.0, 2.0, 1.0, 2.0:
-        assert fused(argument, X)[0, 0] == box.item
-    assert len(traces) == 2
+    fused = fuse(lambda argument, x: read(argument) * x)
+    for box.item in 1.0, 2.0, 1.0, 3.0:
+        assert np.asarray(fused(argument, X))[0, 0] == box.item
+    assert len(compilations) == 2
 
 
-@pytest.mark.parametrize(("size", "edited"), [(4, 1), (100_000, 77_777), (2**21, slice(None))])
-def test_an_edit_of_a_numpy_array_is_seen(size, edited):
-    box = Box(np.zeros(size, np.float32))
-    fused = fuse(lambda box: jnp.asarray(box.item[edited].max()))
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("size", "edited"), [(4, 1), (100_000, 77_777), (2**21, 12_345)])
+def test_an_edit_of_a_numpy_array_is_seen(size, edited, dtype):
+    box = Box(np.zeros(size, dtype))
+    fused = fuse(lambda box: jnp.max(box.item))
     assert fused(box) == 0
     box.item[edited] = 1
     assert fused(box) == 1
@@ -192,7 +283,7 @@ def test_a_change_inside_a_decorated_partial_is_seen():
     assert [fused(X)[0, 0] for box.item in (1.0, 2.0)] == [1, 2]
 
 
-def test_methods_may_share_a_counter():
+def test_an_objects_counter_counts_every_call(compilations):
     class Model:
         def __init__(self):
             self.traces, self.log = 0, logging.getLogger("model")
@@ -211,7 +302,7 @@ def test_methods_may_share_a_counter():
     model = Model()
     for i in range(3):
         model.first(X, "a"), model.second(X), model.first(X, "b"), logging.getLogger(f"new{i}")
-    assert model.traces == 3
+    assert (model.traces, len(compilations)) == (9, 2)
 
 
 def test_what_another_function_changed_while_tracing_is_seen():
@@ -221,11 +312,45 @@ def test_what_another_function_changed_while_tracing_is_seen():
     assert read(box, X)[0, 0] == 2
 
 
-@pytest.mark.parametrize("make", [lambda: Frozen((1, "a")), lambda: linen.Dense(3), np.float32])
-def test_equal_values_share_a_trace(make):
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Frozen((1, "a")),
+        lambda: linen.Sequential((linen.Dense(3), linen.relu, linen.LayerNorm(dtype=jnp.bfloat16))),
+        lambda: linen.RNN(linen.LSTMCell(4)).apply,
+        lambda: linen.MultiHeadDotProductAttention(2),
+        lambda: [jax.nn.gelu, jnp.add, jnp.mean, jnp.einsum, np.tanh, abs, jax.lax.Precision.HIGH],
+        lambda: functools.partial(jax.nn.softmax, axis=0),
+        lambda: eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0)),
+        np.float32,
+    ],
+)
+def test_equal_plain_values_share_a_trace(make):
     fused, traces = counted(lambda config, x: x @ x)
-    fused(make(), X), fused(make(), X)
+    for value in make(), make():
+        fused(value, X)
     assert len(traces) == 1
+
+
+def test_a_partial_of_arrays_is_traced_once():
+    traces = []
+    fused = fuse(functools.partial(lambda p, x: traces.append(0) or x @ p["w"], {"w": jnp.eye(2)}))
+    assert_same([fused(X), fused(X)], [jnp.asarray(X)] * 2)
+    assert len(traces) == 1
+
+
+def test_a_result_that_can_be_changed_is_new_at_every_call():
+    fused = fuse(lambda x: (x @ x, Box([])))
+    fused(X)[1].item.append("changed")
+    assert fused(X)[1].item == []
+
+
+def test_an_error_names_the_function_and_its_argument():
+    def steer(mode, params):
+        return 1 if params["gate"].sum() > 0 else mode
+
+    with pytest.raises(TypeError, match=r"(?s)function steer .*params\['gate'\]"):
+        fuse(steer)("mode", {"gate": X})
 
 
 @pytest.mark.parametrize(
@@ -239,10 +364,7 @@ def test_a_long_lived_function_keeps_neither_a_model_nor_its_weights(passed):
         fused(passed(model), X)
     del model
     gc.collect()
-    assert alive() is None
-    jax.clear_caches()
-    gc.collect()
-    assert weights() is None
+    assert alive() is None and weights() is None
 
 
 def test_a_numpy_batch_takes_the_same_path_as_a_jax_one():
@@ -255,7 +377,7 @@ def test_a_numpy_batch_takes_the_same_path_as_a_jax_one():
         return calls.count("call")
 
     x, *weights = gated_args()
-    assert python_calls(np.asarray(x), *weights) == python_calls(x, *weights)
+    assert python_calls(np.asarray(x), *weights) == python_calls(x, *weights) < 20
 
 
 def test_a_numpy_array_of_strings_is_static():

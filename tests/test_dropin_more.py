@@ -33,8 +33,8 @@ def test_a_program_with_no_merge_lowers_to_the_same_text():
     assert after == before
 
 
-def test_the_trace_shows_the_merged_program():
-    assert str(fuse(jax.jit(qkv)).trace(*qkv_args()).jaxpr).count("dot_general") == 1
+def test_the_trace_shows_the_program_as_written():
+    assert str(fuse(jax.jit(qkv)).trace(*qkv_args()).jaxpr).count("dot_general") == 3
 
 
 def test_an_output_that_the_caller_drops_is_not_computed():

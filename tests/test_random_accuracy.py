@@ -1,9 +1,11 @@
 """Against float64, a rewritten program is about as accurate as `jax.jit`, and as finite."""
 
+import delicate_programs
 import jax
 import jaxfuse
 import numpy as np
 import pytest
+import rigged
 from cancelling_programs import Program
 from seeds import seeds
 
@@ -35,3 +37,31 @@ def test_the_error_is_of_the_same_order_as_that_of_jit(seed):
     assert np.max(list(errors.values())) <= FACTOR * plain + FLOOR * rounding, (
         f"errors of {errors}, where jax.jit has {plain:g} and a rounding is {rounding:g}: {program}"
     )
+
+
+@pytest.mark.parametrize("seed", seeds(quick=48))
+def test_each_row_and_column_is_as_accurate_as_written(seed):
+    program = delicate_programs.Program(seed)
+    exact, terms = program.reference()
+    plain = np.asarray(jax.jit(program.run)(program.inputs), np.float64)
+    if not np.isfinite(plain).all():
+        pytest.skip("it overflows as written")
+    with rigged.every_rewrite_wins():
+        fused = np.asarray(
+            jaxfuse.combine_parallel(jax.jit(program.run))(program.inputs), np.float64
+        )
+    least = np.finfo(np.float32).eps * np.hypot(exact, terms) + np.finfo(np.float32).tiny
+    for axis in 0, 1:
+        ours, theirs, rounding = (
+            np.linalg.norm(x, axis=axis) for x in (fused - exact, plain - exact, least)
+        )
+        worst = np.max(ours / (theirs + FLOOR * rounding))
+        assert worst <= 20, f"{worst:g} times the error of jax.jit: {program}"
+
+
+@rigged.every_rewrite_wins()
+def test_the_delicate_programs_reach_their_rules():
+    programs = map(delicate_programs.Program, range(48))
+    reports = (jaxfuse.explain(program.run, program.inputs) for program in programs)
+    rules = {group.rule for report in reports for group in report.groups if group.merged}
+    assert rules >= {"regroup", "narrow", "convolution", "unroll", "depthwise"}

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import random
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,8 @@ import pytest
 import rigged
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from jax.extend.core import check_jaxpr, subjaxprs
+from jax.extend.core import check_jaxpr
+from jaxfuse._base import compat
 from jaxfuse._base.options import RULES
 from seeds import LONG_RUN
 
@@ -110,11 +112,13 @@ machines = st.sampled_from([contextlib.nullcontext, *[rigged.every_rewrite_wins]
 def test_a_transformation_inside(name, program, options, machine):
     fn, args = TRANSFORMS[name](functools.partial(programs.run, program)), programs.arguments()
     fused = jaxfuse.combine_parallel(fn, **options)
-    with machine():
-        traced = jax.make_jaxpr(fused)(*args).jaxpr
+    with (
+        machine(),
+        mock.patch.object(compat, "lower_in_place", wraps=compat.lower_in_place) as lower,
+    ):
         assert_close(result(fused, *args), result(fn, *args))
-    for jaxpr in traced, *subjaxprs(traced):
-        check_jaxpr(jaxpr)
+    for call in lower.call_args_list:
+        check_jaxpr(call.args[1])
 
 
 @quick

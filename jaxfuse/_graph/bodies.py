@@ -43,6 +43,30 @@ def bodies_of(eqn: JaxprEqn) -> list[Body]:
     return []
 
 
+def input_behind(jaxpr: Jaxpr, output: int) -> int | None:
+    """The input that an output is, if calls, branches and loops only hand it on or turn it."""
+    body = compat.opened(jaxpr)
+    value = body.outvars[output]
+    for eqn in reversed(body.eqns):
+        place = next((i for i, var in enumerate(eqn.outvars) if var is value), None)
+        if place is None:
+            continue
+        inner = bodies_of(eqn)[-1:] if name_of(eqn) in LOOPS else bodies_of(eqn)
+        operands = {0} if name_of(eqn) == "transpose" else {_handed_on(x, place) for x in inner}
+        if len(operands) != 1 or (operand := operands.pop()) is None:
+            return None
+        value = eqn.invars[operand]
+    return next((i for i, var in enumerate(body.invars) if var is value), None)
+
+
+def _handed_on(body: Body, output: int) -> int | None:
+    if (index := input_behind(body.jaxpr, output)) is None:
+        return None
+    # A carry must come back to its own place.
+    is_moved = body.passing[index] == "carried" and index - body.passing.index("carried") != output
+    return None if is_moved else body.operands[index]
+
+
 def body_params(eqn: JaxprEqn, jaxprs: Sequence[Jaxpr]) -> dict[str, Any]:
     """The parameters that put `jaxprs` in the places that `bodies_of` lists."""
     if name_of(eqn) == "cond":

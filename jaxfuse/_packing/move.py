@@ -21,10 +21,32 @@ def join(pack: Pack, leaves: Sequence[Any]) -> list[Any]:
         return pack.join(jnp, leaves)
     if all(isinstance(leaf, np.ndarray) for leaf in leaves):
         return [_on_device(np.ascontiguousarray(array)) for array in pack.join(np, leaves)]
+    return jax.block_until_ready(_joiner(pack, leaves)(leaves))
+
+
+def check(pack: Pack, leaves: Sequence[Any]) -> None:
+    """Raise what `join` would raise for where the leaves are."""
+    if (
+        pack.is_unchanged
+        or _any_traced(leaves)
+        or not any(isinstance(x, jax.Array) for x in leaves)
+    ):
+        return
+    try:
+        _joiner(pack, leaves).lower(leaves)
+    except ValueError as error:
+        paths = ", ".join(repr(part.leaf.path) for part in pack.parts)
+        raise ValueError(
+            f"{paths} cannot be packed together. Put them on the same devices with "
+            f"jax.device_put, as they were for prepack. Nothing has been deleted. JAX says: {error}"
+        ) from error
+
+
+def _joiner(pack: Pack, leaves: Sequence[Any]) -> Any:
     placement = _named_sharding(leaves[0])
     if placement is not None:
         placement = placement.update(spec=jax.P(*pack.packed_spec(_entries(leaves[0]), None)))
-    return _compiled(_join_bits, pack.anonymous(), placement)(leaves)
+    return _compiled(_join_bits, pack.anonymous(), placement)
 
 
 def cut(pack: Pack, stored: list[Any]) -> list[Any]:

@@ -1,19 +1,19 @@
 """`prepack`, and the plan that it returns."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import warnings
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.core
 from jaxfuse._base import display, failure
 from jaxfuse._base.report import PackedWeight, Report
-from jaxfuse._packing import move, names, plan_file, ties
+from jaxfuse._packing import move, names, plan_file, ties, updates
 from jaxfuse._packing.layout import Pack
+from jaxfuse._packing.release import Release
 from jaxfuse._packing.tree import Tree, check_leaves, describe, refuse_variables
 from jaxfuse._transform import inspection, wrappers
 
@@ -44,28 +44,26 @@ class Plan:
     def pack(self, params: Any, *, release: bool = False) -> dict[str, Any]:
         """Return a flat dict of arrays that holds each weight once.
 
-        Arrays that do not move are shared with `params`. With `release=True`, each JAX array that
-        has moved is deleted at once, so that memory grows by one group at most. The tree is
-        checked before anything is deleted. An array that stands in two leaves is not copied twice.
+        Arrays that do not move are shared with `params`. An array that stands in two leaves is not
+        copied twice. With `release=True`, each JAX array that has moved is deleted at once, so that
+        memory grows by one group at most. The tree is checked before anything is deleted. If
+        packing is cut short even so, the weights are unpacked again: into `params` if it is a
+        dict, a list or an NNX module, and in any case as the error's attribute `params`.
         """
         leaves = self._tree.arrays_of(params)
         identity = ties.identities(leaves)
-        holders = Counter(map(id, leaves.values()))
+        groups = [(p, [leaves[x.leaf.path] for x in p.parts]) for p in self._packs_for(identity)]
+        for pack, own in groups:
+            move.check(pack, own)
         packed: dict[str, Any] = {}
         made: dict[Hashable, Any] = {}
-        for pack in self._packs_for(identity):
-            own = [leaves[part.leaf.path] for part in pack.parts]
-            if (contents := ties.contents(pack, identity)) not in made:
-                made[contents] = move.join(pack, own)
-            packed.update(zip((entry.path for entry in pack.stored), made[contents]))
-            if pack.is_unchanged or isinstance(made[contents][0], jax.core.Tracer):
-                continue
-            jax.block_until_ready(made[contents])
-            for leaf in own if release else ():
-                # One array may be in the tree twice.
-                holders[id(leaf)] -= 1
-                if not holders[id(leaf)] and isinstance(leaf, jax.Array):
-                    leaf.delete()
+        with Release(params, leaves) if release else contextlib.nullcontext() as releasing:
+            for pack, own in groups:
+                if (contents := ties.contents(pack, identity)) not in made:
+                    made[contents] = move.join(pack, own)
+                packed.update(zip((entry.path for entry in pack.stored), made[contents]))
+                if releasing:
+                    releasing.after(pack, made[contents])
         return packed
 
     def unpack(self, packed: Mapping[str, Any]) -> Any:
@@ -123,7 +121,7 @@ class Plan:
 
         @functools.wraps(fn, updated=())
         def apply(packed: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-            return fn(self.unpack(packed), *args, **kwargs)
+            return updates.call_refusing_updates(fn, self.unpack(packed), args, kwargs)
 
         merging = wrappers.combined(apply, wrappers.options_of(fn))
         vars(merging)[inspection.REPORT_ATTRIBUTE] = self._report

@@ -13,11 +13,23 @@ REASON = "It is the same array as another leaf, and is stored only once."
 
 def identities(arrays: Mapping[str, Any]) -> dict[str, int]:
     """Equal for paths that hold one array. One shape or tracer may stand for many arrays."""
-    stand_ins = jax.ShapeDtypeStruct | jax.core.Tracer
-    return {
-        path: -index if isinstance(array, stand_ins) else id(array)
-        for index, (path, array) in enumerate(arrays.items())
-    }
+    numbers: dict[Hashable, int] = {}
+
+    def number(path: str, array: Any) -> int:
+        if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
+            return numbers.setdefault(path, len(numbers))
+        own = buffers(array)
+        return numbers.setdefault((own, array.aval) if own else id(array), len(numbers))
+
+    return {path: number(path, array) for path, array in arrays.items()}
+
+
+def buffers(array: Any) -> tuple[Hashable, ...]:
+    """Where a JAX array lies. `device_put` makes two arrays of one, in the same place."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return ()
+    shards = array.addressable_shards if array.size and not array.is_deleted() else ()
+    return tuple((shard.device, shard.data.unsafe_buffer_pointer()) for shard in shards)
 
 
 def contents(pack: Pack, identity: Mapping[str, int]) -> Hashable:

@@ -23,7 +23,7 @@ class Tree:
     others: Mapping[str, Any]
 
     def arrays_of(self, params: Any) -> dict[str, Any]:
-        named, _ = _named_leaves(params)
+        named, structure = _named_leaves(params)
         for path, value in self.others.items():
             given = named.pop(path, None)
             if not _is_same(given, value):
@@ -31,6 +31,7 @@ class Tree:
                     f"params has {given!r} at {path!r}, but the plan was made with {value!r}."
                 )
         check_leaves("params", named, self.leaves)
+        _check_settings(structure, self.structure)
         return named
 
     def build(self, arrays: Mapping[str, Any]) -> Any:
@@ -82,6 +83,27 @@ def check_leaves(
     for path in given:
         if path not in known:
             raise ValueError(f"{what} has the extra leaf {path!r}. {advice}")
+
+
+def _check_settings(given: Any, planned: Any) -> None:
+    """A module's static fields, such as whether it drops out, stay with the plan."""
+    pending = [(given, planned)]
+    while pending:
+        a, b = pending.pop()
+        nodes = a.node_data(), b.node_data()
+        if None in nodes or nodes[0][0] is not nodes[1][0]:
+            continue
+        settings = (
+            [x for x in jax.tree.leaves(data) if type(x) in (bool, int, float, str)]
+            for _, data in nodes
+        )
+        for own, other in zip(*settings) if not issubclass(nodes[0][0], Mapping) else ():
+            if not _is_same(own, other):
+                raise ValueError(
+                    f"A {nodes[0][0].__name__} in params has the setting {own!r}, but the plan was "
+                    f"made with {other!r}. {_ADVICE}"
+                )
+        pending += zip(a.children(), b.children())
 
 
 def _is_same(a: Any, b: Any) -> bool:

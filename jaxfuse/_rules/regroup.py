@@ -1,7 +1,6 @@
 """The "regroup" rule: `(a @ b) @ c` becomes `a @ (b @ c)`, and `x @ (w + a @ b)` stays factored.
 
-Other brackets make other intermediate values, which may overflow or vanish where the written ones
-do not. The program checks for that, and then computes the product as written.
+Other brackets make other intermediate values, so the product runs under the guard of `brackets`.
 """
 
 import functools
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
@@ -22,13 +20,14 @@ from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.sharding import axis_labels
 from jaxfuse._graph.splice import can_splice, splice
+from jaxfuse._rules import brackets
 
 # Axes with the same number correspond.
 Labels = tuple[int, ...]
 # Only a large saving in multiplications is worth a check and a second form in the program.
 LEAST_SAVING = 2
-# XLA makes three kernels of a plain reduction, and one slower loop of a reduction of two arrays.
-ONE_PASS_ENTRIES = 1024
+# The label of the guard's copies.
+COPY = -1
 
 
 class Chain(NamedTuple):
@@ -136,57 +135,62 @@ def _propose(
 ) -> Proposal:
     extras = {k: x for k, x in [("scale", product.scale), ("base", product.base)] if x is not None}
     replacements = {}
-    for user, (_, chain, operands) in zip(members[1:], forms):
+    for user, (cost, chain, operands) in zip(members[1:], forms):
         values = map(graph.current, [*operands, *extras.values()])
-        static = {"chain": chain, "names": tuple(extras)}
+        least = brackets.least_copies(shape(user.outvars[0]), _sides(chain))
+        cost += _multiplications(user) * ("base" in extras)
+        # A second try is worth half of what the written form costs.
+        most = (_multiplications(product.dot) + _multiplications(user)) // (LEAST_SAVING * cost)
+        tries = tuple(sorted({least, max(least, min(most, least + brackets.SAMPLES))}))
+        static = {"chain": chain, "names": tuple(extras), "tries": tries}
         (replacements[user.outvars[0]],) = splice(
             Builder(graph, user), _regrouped, *values, **static
         )
     return Proposal(replacements, product.steps)
 
 
-def _regrouped(*values: jax.Array, chain: Chain, names: Sequence[str]) -> jax.Array:
+def _sides(chain: Chain) -> list[list[int]]:
+    """The result's axes that only the written bracket has, and those that only `other` has."""
+    return [
+        [axis for axis, n in enumerate(chain.result) if n not in labels]
+        for labels in (chain.other, chain.inner)
+    ]
+
+
+def _regrouped(
+    *values: jax.Array, chain: Chain, names: Sequence[str], tries: Sequence[int]
+) -> jax.Array:
     first, second, other, *rest = values
-    extras = dict(zip(names, rest))
+    scale, base = map(dict(zip(names, rest)).get, ("scale", "base"))
     contract = functools.partial(_contract, precision=chain.precision)
 
-    def scaled(x: jax.Array) -> jax.Array:
-        return lax.mul(x, extras["scale"]) if "scale" in extras else x
-
     def as_written() -> jax.Array:
-        inner = scaled(contract(first, chain.first, second, chain.second, chain.inner))
-        inner = lax.add(extras["base"], inner) if "base" in extras else inner
+        inner = contract(first, chain.first, second, chain.second, chain.inner)
+        inner = inner if scale is None else lax.mul(inner, scale)
+        inner = inner if base is None else lax.add(base, inner)
         return contract(other, chain.other, inner, chain.inner, chain.result)
 
-    middle = contract(other, chain.other, second, chain.second, chain.middle)
-    result = scaled(contract(middle, chain.middle, first, chain.first, chain.result))
-    if "base" in extras:
-        base = contract(other, chain.other, extras["base"], chain.inner, chain.result)
-        result = lax.add(base, result)
-    return lax.cond(_is_sound(middle, result), lambda: result, as_written)
+    def products(copies: jax.Array) -> tuple[jax.Array, ...]:
+        ours, middles, results = ((COPY, *x) for x in (chain.other, chain.middle, chain.result))
+        middle = contract(copies, ours, second, chain.second, middles)
+        update = contract(middle, middles, first, chain.first, results)
+        update = update if scale is None else lax.mul(update, scale)
+        if base is None:
+            return update, middle
+        return lax.add(contract(copies, ours, base, chain.inner, results), update), middle, update
 
+    def terms(_: jax.Array, middle: jax.Array, *update: jax.Array) -> jax.Array:
+        """The base's own terms are at most those of the written sum, plus those of the update."""
+        a, b, c = map(brackets.squared, (first, second, other))
+        inner = lax.add(contract(c, chain.other, b, chain.second, chain.middle), lax.square(middle))
+        total = contract(brackets.not_small(inner), chain.middle, a, chain.first, chain.result)
+        if scale is not None:
+            total = lax.mul(brackets.not_small(total), brackets.squared(scale))
+        return functools.reduce(lax.add, map(lax.square, update), total)
 
-def _is_sound(middle: jax.Array, result: jax.Array) -> jax.Array:
-    """Whether `middle` has not vanished, and nothing has overflowed."""
-    least = lax.full_like(middle, jnp.finfo(middle.dtype).tiny ** 0.5)
-    has_digits, is_finite = lax.gt(lax.abs(middle), least), lax.is_finite(result)
-    size = max(middle.size, result.size)
-    if size > ONE_PASS_ENTRIES:
-        found = (
-            lax.reduce_or(has_digits, range(middle.ndim)),
-            lax.reduce_and(is_finite, range(result.ndim)),
-        )
-        return lax.bitwise_and(*found)
-    starts = np.False_, np.True_
-    flags = tuple(
-        lax.pad(lax.reshape(x, [x.size]), start, [(0, size - x.size, 0)])
-        for x, start in zip((has_digits, is_finite), starts)
-    )
-    return lax.bitwise_and(*lax.reduce(flags, starts, _any_and_all, [0]))
-
-
-def _any_and_all(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    return lax.bitwise_or(a[0], b[0]), lax.bitwise_and(a[1], b[1])
+    summed = [axis for axis, n in enumerate(chain.other) if n not in chain.result]
+    moved = brackets.Moved(products, terms, summed, _sides(chain))
+    return brackets.guarded(moved, other, tries, as_written)
 
 
 def _contract(
