@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from optional_nnx import Missing, nnx
+from scripts import assert_same_under_the_command
 
 HEADS = """
 import jax, jax.numpy as jnp
@@ -74,6 +75,87 @@ def test_keras_fits_to_the_same_losses(run):
 def test_an_error_in_the_script_is_its_own(run):
     done = run("raise LookupError('no such layer')")
     assert done.returncode == 1 and done.stderr.endswith("LookupError: no such layer\n")
+
+
+ALIKE = {
+    "a thread that outlives the main code": """
+import pickle, threading
+class Checkpoint: pass
+def save():
+    threading.main_thread().join()
+    print(len(pickle.dumps(Checkpoint())), jax.jit(lambda x: x @ x)(jnp.eye(2)))
+threading.Thread(target=save).start()
+""",
+    "spawned workers": """
+import multiprocessing
+def square(n): return n * n
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.map(square, [3]), __spec__, __package__, type(__loader__), type(__builtins__))
+""",
+    "tracing, and clearing it": """
+def f(x):
+    print("traced")
+    return x @ x
+x = jnp.eye(2)
+jax.eval_shape(f, x), jax.jit(f)(x), jax.jit(f, keep_unused=True)(x)
+jax.jit(f).clear_cache()
+print("cleared", jax.jit(f)(x), jax.jit(f).__name__, jax.jit(f).__wrapped__ is f)
+for g in jax.jit(f), jax.jit(f, out_shardings=x.sharding), jax.jit(jax.jit(f)):
+    g(x), g(x), g.clear_cache(), print("cleared"), g(x)
+""",
+    "an interpreter that knows only jit": """
+def names(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield from names(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else [eqn.primitive]
+print(*names(jax.make_jaxpr(jax.jit(lambda x: jnp.sin(x @ x)))(jnp.eye(2))))
+""",
+    "closed streams": """
+import sys
+print(jax.jit(lambda x: x @ x)(jnp.eye(2)))
+sys.stdout.close(), sys.stderr.close()
+""",
+}
+
+
+@pytest.mark.parametrize("name", ALIKE)
+def test_a_script_does_what_it_does_under_python(tmp_path, name):
+    assert_same_under_the_command(tmp_path, ALIKE[name])
+
+
+def test_a_jit_is_rewritten_under_transformations_and_with_refs(run):
+    script = f"""{HEADS}
+step = jax.jit(predict)
+jax.grad(step)(heads, x), jax.vmap(step, (None, 0))(heads, x[None])
+jax.lax.scan(lambda _, x: (None, step(heads, x)), None, x[None])
+@jax.jit
+def add_up(total, heads, x):
+    total[...] += step(heads, x)
+add_up(total := jax.new_ref(0.0), heads, x)
+print(round(float(total[...])))
+"""
+    done = run(script, "--policy", "always", "script.py")
+    assert done.stdout == "156\n" and "rewrote 5 of 5" in done.stderr
+
+
+def test_compare_keeps_no_model_alive(run):
+    script = f"""{HEADS}
+import gc, weakref
+class Model:
+    def apply(self, x):
+        f = jax.custom_vjp(jax.jit(lambda x: predict(self.heads, x)))
+        f.defvjp(lambda x: (predict(self.heads, x), None), lambda _, g: (g * self.heads[0],))
+        return f(x)
+model = Model()
+model.heads = [w + 1 for w in heads]
+weight = weakref.ref(model.heads[0])
+jax.jit(model.apply)(x)
+del model
+gc.collect(), jax.clear_caches(), gc.collect()
+print(weight())
+"""
+    done = run(script, "--compare", "script.py")
+    assert done.stdout == "None\n" and "Speed-up" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import gc
 import pickle
+import weakref
 
 import equinox as eqx
 import jax
@@ -35,6 +37,20 @@ def test_a_program_with_no_merge_lowers_to_the_same_text():
 
 def test_the_trace_shows_the_program_as_written():
     assert str(fuse(jax.jit(qkv)).trace(*qkv_args()).jaxpr).count("dot_general") == 3
+
+
+def test_decorating_a_jit_again_compiles_nothing_and_keeps_nothing_alive():
+    def fn(*args):
+        traces.append(None)
+        return qkv(*args)
+
+    traces, alive = [], weakref.ref(fn)
+    for _ in range(3):
+        assert_same(fuse(jax.jit(fn))(*qkv_args()), qkv(*qkv_args()))
+    assert len(traces) == 1 and fuse(jax.jit(fn)).__wrapped__ is fn
+    del fn
+    gc.collect()
+    assert alive() is None
 
 
 def test_an_output_that_the_caller_drops_is_not_computed():

@@ -252,3 +252,27 @@ def test_the_compiler_is_asked_once_and_only_about_large_arrays_that_are_lowered
         assert not asked
         assert traced.lower().as_text().count("dot_general") == 1
     assert len(asked) == 1
+
+
+def test_with_no_compiler_to_ask_only_rewrites_that_are_sure_to_fit_are_made():
+    def fn(x, small, large):
+        return projections(jnp.tanh(x), small), projections(x, large)
+
+    args = shaped(1, 2048), [shaped(2048, 8)] * 3, [shaped(2048, 2048)] * 3
+    with rigged.every_merge_wins():
+        here, elsewhere = (
+            jaxfuse.explain(jaxfuse.combine_parallel(fn, platform=name), *args)
+            for name in ("cpu", "tpu")
+        )
+    assert (here.dots_after, elsewhere.dots_after) == (2, 4)
+    assert "cannot be asked" in elsewhere.notes[0]
+
+
+def test_the_stages_between_a_refs_effects_share_one_bound():
+    def fn(total, x, layers):
+        for weights in layers:
+            total[...] += sum(y.sum() for y in projections(x * total[...], weights))
+
+    args = jax.new_ref(jnp.ones(())), shaped(1, 2048), [[shaped(2048, 2048)] * 3] * 4
+    with rigged.every_merge_wins():
+        assert temp_bytes(jaxfuse.combine_parallel(fn), *args) <= temp_bytes(fn, *args) + 64 * MIB

@@ -13,8 +13,6 @@ from jaxfuse._base.options import Options
 def decorate_every_jit(options: Options) -> None:
     """JAX must have been imported."""
     import jax
-    from jaxfuse._base.jitted import jit as plain_jit
-    from jaxfuse._base.jitted import options_of_jit
     from jaxfuse._transform import twins, wrappers
 
     jit = jax.jit
@@ -30,13 +28,6 @@ def decorate_every_jit(options: Options) -> None:
         is_decorated = hasattr(fn, twins.OPTIONS_ATTRIBUTE)
         return jitted if is_decorated else wrappers.combined(jitted, options)
 
-    def clear_cache(jitted: Any) -> None:
-        """A twin also depends on the trace of the script's own function."""
-        clear_own(jitted)
-        clear_own(plain_jit(twins.undecorated(options_of_jit(jitted)[0])))
-
-    kind = type(plain_jit(print))
-    clear_own, kind.clear_cache = kind.clear_cache, clear_cache
     jax.jit = decorating_jit
 
 

@@ -1,17 +1,16 @@
 """The guard for any rewrite that moves brackets: where it cannot vouch, the written form runs.
 
-Rounding costs a sum a share of the size of its terms, the root of their squares. The written
-brackets may cancel first, exactly, so all that we know of their error is that it is at least such a
-share of the result. So the new form must have no row or column of results far smaller than their
-terms. An overflow or an underflow fails the same test.
+Rounding costs a sum a share of the size of its terms. The written brackets may cancel first, and
+exactly, so we can count on no more error there than that of their last sum. The new form is kept if
+its terms are about as small as those, in every row and in every column of the result.
 
-One sum of random terms is often small by chance, which the written form would have met too. So a
-short row or column is lengthened by copies, in which the last operand has other signs.
+Both sizes come from probes: a sum is as large as its terms once each has a random factor. Probes go
+through the same dots as further columns, which costs far less than a pass over squares.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,75 +18,89 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-# The terms may be this many times the size of their sums, which costs three bits.
-MOST_CANCELLING = 8
-# With this many random sums in a row, about one row in 100,000 is too small by chance.
+# The new terms may be this many times the size of the written ones, which costs three bits.
+MOST_GROWTH = 8
+# Of each size, for a row or a column. With fewer, chance would hide a loss, or show a false one.
 SAMPLES = 8
+
+# It takes and gives arrays that have one more axis, the first, for probes.
+Linear = Callable[[jax.Array], jax.Array]
 
 
 class Moved(NamedTuple):
-    """A product with new brackets."""
+    """`outer(inner(x)) + base(x)`, where the written form takes in `x` last of all."""
 
-    # Of the operand that the written form takes last, in which it is linear. That has a new first
-    # axis, for the copies, and so has the result.
-    products: Callable[[jax.Array], tuple[jax.Array, ...]]
-    # From what `products` gave for the true operand, result first: the squared size of its terms.
-    terms: Callable[..., jax.Array]
-    # The axes of that operand that are summed over.
-    summed: Sequence[int]
+    inner: Linear
+    outer: Linear
+    base: Linear | None
+    # The axes of `x` that `inner` keeps, with their places in its result.
+    kept: Mapping[int, int]
     # The axes of the result that run along a row, and those that run along a column.
     sides: Sequence[Sequence[int]]
 
 
-def least_copies(sizes: Sequence[int], sides: Sequence[Sequence[int]]) -> int:
-    """For a result of these `sizes`."""
-    return -(-SAMPLES // min(math.prod(sizes[axis] for axis in side) for side in sides))
-
-
 def guarded(
-    moved: Moved, operand: jax.Array, tries: Sequence[int], as_written: Callable[[], jax.Array]
+    moved: Moved, x: jax.Array, sizes: Sequence[int], as_written: Callable[[], jax.Array]
 ) -> jax.Array:
-    """Each of `tries` is a number of copies. More may vouch for rows that are much alike."""
-    if not tries:
-        return as_written()
-    products = moved.products(_copies(operand, tries[0], moved.summed))
-    result, *others = (lax.index_in_dim(x, 0, keepdims=False) for x in products)
-    sums = lax.reduce_sum(lax.square(products[0]), [0])
-    allowed = lax.mul(sums, lax.full_like(sums, MOST_CANCELLING**2 / tries[0]))
-    terms = moved.terms(result, *others)
+    """The result, which has these `sizes`."""
+    count = -(-SAMPLES // min(math.prod(sizes[axis] for axis in side) for side in moved.sides))
+    probes = _probes(x, max(2, count), keeps_the_first=True)
+    middles = moved.inner(probes)
+    size = lax.max(_size(middles), _underflow(x, middles, moved.kept))
+    both = moved.outer(lax.concatenate([middles, _probes(size, len(probes))], 0))
+    sums, terms = lax.split(both, [len(probes)] * 2)
+    if moved.base is not None:
+        # The base's own terms are at most the written ones and these together.
+        terms = lax.concatenate([terms, sums[:1]], 0)
+        sums = lax.add(moved.base(probes[:count]), sums[:count])
+    written = _mean_size(sums)
+    room = lax.sub(lax.mul(written, lax.full_like(written, MOST_GROWTH)), _mean_size(terms))
     sides = moved.sides if all(moved.sides) else [()]
-    checks = (_is_within(terms, allowed, side) for side in sides)
-    otherwise = functools.partial(guarded, moved, operand, tries[1:], as_written)
-    return lax.cond(functools.reduce(lax.bitwise_and, checks), lambda: result, otherwise)
+    is_sound = functools.reduce(lax.bitwise_and, (_has_room(room, side) for side in sides))
+    result = lax.index_in_dim(sums, 0, keepdims=False)
+    return lax.cond(is_sound, lambda: result, as_written)
 
 
-def squared(x: jax.Array) -> jax.Array:
-    """At least the square, and so large that the product of two does not underflow."""
-    return _not_small(lax.square(x), like=x)
+def _probes(x: jax.Array, count: int, keeps_the_first: bool = False) -> jax.Array:
+    """Copies of `x` in which each entry has a factor of its own, of size 1 on average."""
+    sizes = count, *x.shape
+    bits = lax.reshape(lax.iota(np.uint32, math.prod(sizes)), sizes)
+    # A hash, since a table would be compiled into the program, and a generator is slow.
+    for multiplier in 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35:
+        bits = lax.bitwise_xor(bits, lax.shift_right_logical(bits, np.uint32(15)))
+        bits = lax.mul(lax.add(bits, np.uint32(1 + keeps_the_first)), np.uint32(multiplier))
+    whole = lax.convert_element_type(lax.bitcast_convert_type(bits, np.int32), x.dtype)
+    factors = lax.mul(whole, lax.full_like(whole, 3**0.5 / 2**31))
+    if keeps_the_first:
+        is_first = lax.eq(lax.broadcasted_iota(np.int32, sizes, 0), np.int32(0))
+        factors = lax.select(is_first, lax.full_like(factors, 1), factors)
+    return lax.mul(lax.broadcast(x, [count]), factors)
 
 
-def not_small(x: jax.Array) -> jax.Array:
-    """The same for a sum of products of `squared` values."""
-    return _not_small(x, like=x)
+def _mean_size(copies: jax.Array) -> jax.Array:
+    total = functools.reduce(lax.add, lax.unstack(lax.abs(copies)))
+    return lax.mul(total, lax.full_like(total, 1 / len(copies)))
 
 
-def _not_small(x: jax.Array, like: jax.Array) -> jax.Array:
-    """A true zero stays one: it has no error."""
-    least = lax.full_like(x, 2 * jnp.finfo(x.dtype).tiny ** 0.5)
-    return lax.select(lax.eq(like, lax.full_like(x, 0)), like, lax.add(x, least))
+def _size(middles: jax.Array) -> jax.Array:
+    """Of a sum or of its terms, whichever is larger: both are rounded."""
+    return lax.max(lax.abs(lax.index_in_dim(middles, 0, keepdims=False)), _mean_size(middles))
 
 
-def _is_within(terms: jax.Array, allowed: jax.Array, axes: Sequence[int]) -> jax.Array:
-    room = lax.reduce_sum(lax.sub(allowed, terms), axes)
-    is_fine = lax.bitwise_and(lax.ge(room, lax.full_like(room, 0)), lax.is_finite(room))
-    return lax.reduce_and(is_fine, range(room.ndim))
+def _underflow(x: jax.Array, middles: jax.Array, kept: Mapping[int, int]) -> jax.Array:
+    """The size whose rounding equals what an underflow may lose. Zeros lose nothing."""
+    summed, limits = [axis for axis in range(x.ndim) if axis not in kept], jnp.finfo(x.dtype)
+    has_digits = lax.reduce_or(lax.ne(x, lax.full_like(x, 0)), summed)
+    depth = math.prod(x.shape[axis] for axis in summed)
+    least = lax.convert_element_type(has_digits, x.dtype)
+    least = lax.mul(least, lax.full_like(least, depth * limits.tiny / limits.eps))
+    places = [kept[axis] for axis in sorted(kept)]
+    in_order = lax.transpose(least, np.argsort(places).tolist())
+    return lax.broadcast_in_dim(in_order, middles.shape[1:], sorted(places))
 
 
-def _copies(x: jax.Array, count: int, summed: Sequence[int]) -> jax.Array:
-    """The first is `x` itself."""
-    if count == 1:
-        return lax.expand_dims(x, [0])
-    sizes = [size if axis in summed else 1 for axis, size in enumerate(x.shape)]
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], x.dtype), (count, *sizes))
-    signs[0] = 1
-    return lax.mul(lax.expand_dims(x, [0]), signs)
+def _has_room(room: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """An overflow leaves none."""
+    total = lax.reduce_sum(room, axes)
+    is_fine = lax.bitwise_and(lax.ge(total, lax.full_like(total, 0)), lax.is_finite(total))
+    return lax.reduce_and(is_fine, range(total.ndim))

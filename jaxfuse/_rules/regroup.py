@@ -26,8 +26,8 @@ from jaxfuse._rules import brackets
 Labels = tuple[int, ...]
 # Only a large saving in multiplications is worth a check and a second form in the program.
 LEAST_SAVING = 2
-# The label of the guard's copies.
-COPY = -1
+# The label of the guard's probes.
+PROBE = -1
 
 
 class Chain(NamedTuple):
@@ -135,62 +135,42 @@ def _propose(
 ) -> Proposal:
     extras = {k: x for k, x in [("scale", product.scale), ("base", product.base)] if x is not None}
     replacements = {}
-    for user, (cost, chain, operands) in zip(members[1:], forms):
+    for user, (_, chain, operands) in zip(members[1:], forms):
         values = map(graph.current, [*operands, *extras.values()])
-        least = brackets.least_copies(shape(user.outvars[0]), _sides(chain))
-        cost += _multiplications(user) * ("base" in extras)
-        # A second try is worth half of what the written form costs.
-        most = (_multiplications(product.dot) + _multiplications(user)) // (LEAST_SAVING * cost)
-        tries = tuple(sorted({least, max(least, min(most, least + brackets.SAMPLES))}))
-        static = {"chain": chain, "names": tuple(extras), "tries": tries}
+        static = {"chain": chain, "names": tuple(extras), "sizes": shape(user.outvars[0])}
         (replacements[user.outvars[0]],) = splice(
             Builder(graph, user), _regrouped, *values, **static
         )
-    return Proposal(replacements, product.steps)
-
-
-def _sides(chain: Chain) -> list[list[int]]:
-    """The result's axes that only the written bracket has, and those that only `other` has."""
-    return [
-        [axis for axis, n in enumerate(chain.result) if n not in labels]
-        for labels in (chain.other, chain.inner)
-    ]
+    return Proposal(replacements, product.steps, is_one_pass=True)
 
 
 def _regrouped(
-    *values: jax.Array, chain: Chain, names: Sequence[str], tries: Sequence[int]
+    *values: jax.Array, chain: Chain, names: Sequence[str], sizes: Sequence[int]
 ) -> jax.Array:
     first, second, other, *rest = values
     scale, base = map(dict(zip(names, rest)).get, ("scale", "base"))
     contract = functools.partial(_contract, precision=chain.precision)
 
+    def scaled(x: jax.Array) -> jax.Array:
+        return x if scale is None else lax.mul(x, scale)
+
     def as_written() -> jax.Array:
-        inner = contract(first, chain.first, second, chain.second, chain.inner)
-        inner = inner if scale is None else lax.mul(inner, scale)
+        inner = scaled(contract(first, chain.first, second, chain.second, chain.inner))
         inner = inner if base is None else lax.add(base, inner)
         return contract(other, chain.other, inner, chain.inner, chain.result)
 
-    def products(copies: jax.Array) -> tuple[jax.Array, ...]:
-        ours, middles, results = ((COPY, *x) for x in (chain.other, chain.middle, chain.result))
-        middle = contract(copies, ours, second, chain.second, middles)
-        update = contract(middle, middles, first, chain.first, results)
-        update = update if scale is None else lax.mul(update, scale)
-        if base is None:
-            return update, middle
-        return lax.add(contract(copies, ours, base, chain.inner, results), update), middle, update
-
-    def terms(_: jax.Array, middle: jax.Array, *update: jax.Array) -> jax.Array:
-        """The base's own terms are at most those of the written sum, plus those of the update."""
-        a, b, c = map(brackets.squared, (first, second, other))
-        inner = lax.add(contract(c, chain.other, b, chain.second, chain.middle), lax.square(middle))
-        total = contract(brackets.not_small(inner), chain.middle, a, chain.first, chain.result)
-        if scale is not None:
-            total = lax.mul(brackets.not_small(total), brackets.squared(scale))
-        return functools.reduce(lax.add, map(lax.square, update), total)
-
-    summed = [axis for axis, n in enumerate(chain.other) if n not in chain.result]
-    moved = brackets.Moved(products, terms, summed, _sides(chain))
-    return brackets.guarded(moved, other, tries, as_written)
+    others, middles, results = ((PROBE, *x) for x in (chain.other, chain.middle, chain.result))
+    moved = brackets.Moved(
+        inner=lambda x: contract(x, others, second, chain.second, middles),
+        outer=lambda x: scaled(contract(x, middles, first, chain.first, results)),
+        base=None if base is None else lambda x: contract(x, others, base, chain.inner, results),
+        kept={a: chain.middle.index(n) for a, n in enumerate(chain.other) if n in chain.middle},
+        sides=[
+            [axis for axis, n in enumerate(chain.result) if n not in labels]
+            for labels in (chain.other, chain.inner)
+        ],
+    )
+    return brackets.guarded(moved, other, sizes, as_written)
 
 
 def _contract(

@@ -75,15 +75,19 @@ class _Merging:
         if self._options.watch and not explains:
             # It shares its trace with `eval_shape`, so that a script's Python runs no more often.
             return jit(fn, **self._static)(*args, **kwargs)
-
-        # A new function, so that JAX keeps no trace of it that `clear_cache` would miss.
-        @functools.wraps(fn, updated=())
-        def once(*args: Any, **kwargs: Any) -> Any:
-            with jax.explain_cache_misses(explains):
-                return fn(*args, **kwargs)
-
         with jax.explain_cache_misses(False):
-            return jit(once, **self._static)(*args, **kwargs)
+            return jit(_anew(fn, explains), **self._static)(*args, **kwargs)
+
+
+def _anew(fn: Function, explains: bool) -> Function:
+    """A new function, so that JAX keeps no trace of it that `clear_cache` would miss."""
+
+    @functools.wraps(fn, updated=())
+    def once(*args: Any, **kwargs: Any) -> Any:
+        with jax.explain_cache_misses(explains):
+            return fn(*args, **kwargs)
+
+    return once
 
 
 _merging: weakref.WeakKeyDictionary[Function, dict[Hashable, _Merging]] = (
@@ -106,7 +110,17 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
     # The function that `merging` has may be an equal one, such as an earlier bound method.
     own = vars(twin) | {"__wrapped__": merging.__wrapped__}
     vars(twin).update(vars(jitted) | {k: own[k] for k in ("_fun", "_jit_info", "__wrapped__")})
+    vars(twin).pop("clear_cache", None)
+    if options.watch:
+        vars(twin)["clear_cache"] = functools.partial(_clear_caches, jitted, merging, jit_options)
     return twin
+
+
+def _clear_caches(jitted: Any, merging: _Merging, jit_options: dict[str, Any]) -> None:
+    """Under the command, a twin also depends on the trace of the script's own function."""
+    jitted.clear_cache()
+    # Equal ones share their caches, and a twin that held itself would be freed late.
+    jit(merging, **jit_options).clear_cache()
 
 
 def undecorated(fn: Function) -> Function:

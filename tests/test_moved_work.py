@@ -1,0 +1,85 @@
+"""An operation means the same after a rewrite has moved or merged it."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import jaxfuse
+import pytest
+import rigged
+from checks import assert_same, random
+from jax import lax
+from test_rewrites import CASES, case, rewritten
+
+HOST = jax.memory.Space.Host
+
+
+def dots(fn, args, platform):
+    text = jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    return [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+
+
+def with_head(h, w, head):
+    return lax.scan(lambda h, _: (jnp.tanh(h @ w), h @ head), h, length=8)[1]
+
+
+EXACT = {
+    "vectors that share a matrix": (lambda w, vs: [w @ v for v in vs], [(8, 8), [(8,)] * 5]),
+    "rows that share a matrix": (lambda w, vs: [v @ w for v in vs], [(8, 8), [(1, 8)] * 5]),
+    "outer products": (lambda us, vs: sum(map(jnp.matmul, us, vs)), [[(8, 1)] * 3, [(1, 8)] * 3]),
+    "a head after a loop": (with_head, [(8,), (8, 8), (8, 16)]),
+}
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu", "cpu"])
+@pytest.mark.parametrize("name", EXACT)
+def test_a_matrix_made_of_vectors_asks_to_stay_exact(name, platform):
+    fn, args = EXACT[name][0], random(*EXACT[name][1])
+    fused = jaxfuse.combine_parallel(fn, policy="always")
+    # A dot that is left with its vector keeps its precision, and so its kernel.
+    assert sum("HIGHEST" in line for line in dots(fused, args, platform)) == (platform != "cpu")
+    assert_same(fused(*args), jax.jit(fn)(*args))
+
+
+def test_a_vector_does_not_slow_the_matrices_that_share_its_weight():
+    fused = jaxfuse.combine_parallel(lambda w, xs: [x @ w for x in xs], policy="always")
+    found = dots(fused, random((8, 8), [(8,), (4, 8), (4, 8)]), "cuda")
+    assert len(found) == 2 and not any("HIGHEST" in line for line in found)
+
+
+@pytest.mark.parametrize("name", CASES)
+@rigged.every_rewrite_wins()
+def test_no_form_takes_up_the_settings_of_the_moment(name):
+    rule, fn, args = case(name)
+
+    def exact(*args):
+        with jax.default_matmul_precision(None), jax.named_scope("model"):
+            return fn(*args)
+
+    with jax.default_matmul_precision("BF16_BF16_F32"), jax.numpy_rank_promotion("allow"):
+        lowered = jax.jit(rewritten(rule, exact)).lower(*args)
+    assert not re.search(r"bf16|[<x][if]64>(?! ?}|,)", re.sub(r"dense<.*", "", lowered.as_text()))
+    names = re.findall(r'op_name="([^"]*/(?:dot_general|conv_gen))', lowered.compile().as_text())
+    assert all("model" in name for name in names), names
+
+
+@pytest.mark.parametrize(
+    ("offloaded", "transform"),
+    [("inputs", jax.jit), ("outputs", jax.jit), ("weight", jax.jit), ("inputs", jax.grad)],
+)
+@rigged.every_rewrite_wins()
+def test_a_loop_with_arrays_on_the_host_is_lowered(offloaded, transform):
+    def rnn(w, xs):
+        def step(h, x):
+            x, own = jax.device_put((x, stored), jax.memory.Space.Device)
+            h = jnp.tanh(x @ w + h @ own)
+            return h, jax.device_put(h @ w, HOST) if offloaded == "outputs" else h @ w
+
+        stored = jax.device_put(w, HOST) if offloaded == "weight" else w
+        given = jax.device_put(xs, HOST) if offloaded == "inputs" else xs
+        ys = lax.scan(step, xs[0], given)[1]
+        return jax.device_put(ys, jax.memory.Space.Device).sum()
+
+    args, fused = random((8, 8), (300, 2, 8)), jaxfuse.combine_parallel(transform(rnn))
+    assert dots(fused, args, "tpu")
+    assert_same(fused(*args), jax.jit(transform(rnn))(*args))
