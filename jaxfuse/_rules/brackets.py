@@ -22,6 +22,8 @@ from jax import lax
 MOST_GROWTH = 8
 # Of each size, for a row or a column. With fewer, chance would hide a loss, or show a false one.
 SAMPLES = 8
+# The factors are compiled into the program, since making them is slow, and repeat after this prime.
+PERIOD = 32_749
 
 # It takes and gives arrays that have one more axis, the first, for probes.
 Linear = Callable[[jax.Array], jax.Array]
@@ -44,37 +46,42 @@ def guarded(
 ) -> jax.Array:
     """The result, which has these `sizes`."""
     count = -(-SAMPLES // min(math.prod(sizes[axis] for axis in side) for side in moved.sides))
-    probes = _probes(x, max(2, count), keeps_the_first=True)
+    probes = _probes(x, max(2, count))
     middles = moved.inner(probes)
-    size = lax.max(_size(middles), _underflow(x, middles, moved.kept))
-    both = moved.outer(lax.concatenate([middles, _probes(size, len(probes))], 0))
+    both = moved.outer(lax.concatenate([middles, _roundings(x, middles, moved.kept)], 0))
     sums, terms = lax.split(both, [len(probes)] * 2)
+    terms = _mean_size(terms)
     if moved.base is not None:
         # The base's own terms are at most the written ones and these together.
-        terms = lax.concatenate([terms, sums[:1]], 0)
-        sums = lax.add(moved.base(probes[:count]), sums[:count])
+        terms = lax.max(terms, _mean_size(sums[:1]))
+        sums = lax.add(moved.base(_probes(x, count)), sums[:count])
     written = _mean_size(sums)
-    room = lax.sub(lax.mul(written, lax.full_like(written, MOST_GROWTH)), _mean_size(terms))
+    room = lax.sub(lax.mul(written, lax.full_like(written, MOST_GROWTH)), terms)
     sides = moved.sides if all(moved.sides) else [()]
     is_sound = functools.reduce(lax.bitwise_and, (_has_room(room, side) for side in sides))
     result = lax.index_in_dim(sums, 0, keepdims=False)
     return lax.cond(is_sound, lambda: result, as_written)
 
 
-def _probes(x: jax.Array, count: int, keeps_the_first: bool = False) -> jax.Array:
-    """Copies of `x` in which each entry has a factor of its own, of size 1 on average."""
-    sizes = count, *x.shape
-    bits = lax.reshape(lax.iota(np.uint32, math.prod(sizes)), sizes)
-    # A hash, since a table would be compiled into the program, and a generator is slow.
-    for multiplier in 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35:
-        bits = lax.bitwise_xor(bits, lax.shift_right_logical(bits, np.uint32(15)))
-        bits = lax.mul(lax.add(bits, np.uint32(1 + keeps_the_first)), np.uint32(multiplier))
-    whole = lax.convert_element_type(lax.bitcast_convert_type(bits, np.int32), x.dtype)
-    factors = lax.mul(whole, lax.full_like(whole, 3**0.5 / 2**31))
-    if keeps_the_first:
-        is_first = lax.eq(lax.broadcasted_iota(np.int32, sizes, 0), np.int32(0))
-        factors = lax.select(is_first, lax.full_like(factors, 1), factors)
-    return lax.mul(lax.broadcast(x, [count]), factors)
+def _probes(x: jax.Array, count: int) -> jax.Array:
+    """`x`, then copies of it with random factors."""
+    others = [_at_random(lax.broadcast(x, [count - 1]), seed=1)] if count > 1 else []
+    return lax.concatenate([lax.expand_dims(x, [0]), *others], 0)
+
+
+def _roundings(x: jax.Array, middles: jax.Array, kept: Mapping[int, int]) -> jax.Array:
+    """Probes as large as each inner sum or as its terms, since both are rounded."""
+    floor = _underflow(x, middles, kept)
+    least = lax.max(lax.abs(lax.index_in_dim(middles, 0, keepdims=False)), floor)
+    return _at_random(lax.max(lax.abs(middles), lax.broadcast(least, [len(middles)])), seed=2)
+
+
+def _at_random(x: jax.Array, seed: int) -> jax.Array:
+    """Each entry times a factor of its own, from the normal distribution."""
+    table = np.random.default_rng(seed).standard_normal(min(x.size, PERIOD), x.dtype)
+    repeats = -(-x.size // table.size)
+    factors = lax.reshape(lax.broadcast(table, [repeats]), [repeats * table.size])
+    return lax.mul(x, lax.reshape(lax.slice(factors, [0], [x.size]), x.shape))
 
 
 def _mean_size(copies: jax.Array) -> jax.Array:
@@ -82,21 +89,19 @@ def _mean_size(copies: jax.Array) -> jax.Array:
     return lax.mul(total, lax.full_like(total, 1 / len(copies)))
 
 
-def _size(middles: jax.Array) -> jax.Array:
-    """Of a sum or of its terms, whichever is larger: both are rounded."""
-    return lax.max(lax.abs(lax.index_in_dim(middles, 0, keepdims=False)), _mean_size(middles))
-
-
 def _underflow(x: jax.Array, middles: jax.Array, kept: Mapping[int, int]) -> jax.Array:
-    """The size whose rounding equals what an underflow may lose. Zeros lose nothing."""
+    """The size whose rounding equals what an underflow may lose."""
     summed, limits = [axis for axis in range(x.ndim) if axis not in kept], jnp.finfo(x.dtype)
+    depth, sizes = math.prod(x.shape[axis] for axis in summed), middles.shape[1:]
+    floor = lax.full(sizes, depth * limits.tiny / limits.eps, x.dtype)
+    if not kept:
+        return floor
+    # A column of zeros, as for a token that is masked, loses nothing.
     has_digits = lax.reduce_or(lax.ne(x, lax.full_like(x, 0)), summed)
-    depth = math.prod(x.shape[axis] for axis in summed)
-    least = lax.convert_element_type(has_digits, x.dtype)
-    least = lax.mul(least, lax.full_like(least, depth * limits.tiny / limits.eps))
     places = [kept[axis] for axis in sorted(kept)]
-    in_order = lax.transpose(least, np.argsort(places).tolist())
-    return lax.broadcast_in_dim(in_order, middles.shape[1:], sorted(places))
+    in_order = lax.transpose(has_digits, np.argsort(places).tolist())
+    spread = lax.broadcast_in_dim(in_order, sizes, sorted(places))
+    return lax.select(spread, floor, lax.full_like(floor, 0))
 
 
 def _has_room(room: jax.Array, axes: Sequence[int]) -> jax.Array:
