@@ -153,6 +153,14 @@ def test_a_step_count_may_seed_dropout_and_be_logged(around, compilations):
     assert_same(got, wanted)
 
 
+def test_a_function_that_is_traced_at_every_call_says_so_once():
+    fused = fuse(lambda step, x: x @ x)
+    with pytest.warns(RuntimeWarning, match="100 times.*put jax.jit") as caught:
+        for step in range(300):
+            fused(step, X)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_a_callback_writes_to_the_list_of_its_own_call():
     @dataclasses.dataclass
     class Log:

@@ -71,7 +71,7 @@ def test_an_unknown_primitive_passes_through():
     assert count_dots(fuse(fn), *gated_args()) == 1
 
 
-def test_a_changed_attribute_is_seen_and_a_counter_is_no_change():
+def test_a_changed_attribute_is_seen_and_a_counter_counts():
     class Block:
         def __init__(self, gate, up):
             self.weights, self.traces = {"gate": gate, "up": up}, 0
@@ -84,7 +84,7 @@ def test_a_changed_attribute_is_seen_and_a_counter_is_no_change():
     x, gate, up = gated_args()
     block = Block(gate, up)
     assert_same([block(x), block(x)], [gated(x, gate, up)] * 2)
-    assert block.traces == 1
+    assert block.traces == 2
     block.weights["up"] = -up
     assert_same(block(x), gated(x, gate, -up))
 

@@ -40,7 +40,7 @@ def test_a_group_names_its_members(wrap):
 
 def test_a_policy_function_sees_the_same_group():
     seen = []
-    jax.eval_shape(fuse(project, policy=seen.append), *shapes(4, 8, 2, 3))
+    jax.jit(fuse(project, policy=seen.append)).lower(*shapes(4, 8, 2, 3))
     assert [member.paths for member in seen[0].members] == [
         ("x", f"params['w{i}']") for i in (0, 1)
     ]

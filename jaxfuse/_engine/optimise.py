@@ -98,11 +98,14 @@ def _for_one_platform(
         ), is_in_doubt
 
     # An array of a symbolic size is never known to be small.
-    is_symbolic = _is_symbolic(program) and not options.forced
+    is_symbolic = _is_symbolic(program) and not options.forced and not _is_packed(program)
     outcome, is_in_doubt = planned(assumes_the_worst=is_symbolic)
     if not is_in_doubt:
         return outcome
     if cause := trial.compiling_obstacle(program, options, setting):
+        if _is_packed(program):
+            # As written, it would hold a second copy of its weights, which is no safer.
+            return outcome
         notes.append(
             f"The compiler cannot be asked about its memory, since {cause}. So it has no"
             " rewrite that could pass the bound."
@@ -121,6 +124,10 @@ def _for_one_platform(
     return _undone(program, outcome.groups, reason, [note])
 
 
+def _is_packed(program: Program) -> bool:
+    return compat.contains(program.source, is_unpacking)
+
+
 def _is_symbolic(program: Program) -> bool:
     dims = (dim for var in program.source.invars for dim in var.aval.shape)
     return any(map(jax.export.is_symbolic_dim, dims))
@@ -130,7 +137,7 @@ def _gains_little(program: Program, setting: Setting, planner: Planner) -> bool:
     """A symbolic size may be any size, and packed weights are slower if they are taken apart."""
     if not planner.gains_little or setting.devices > 1:
         return False
-    return not _is_symbolic(program) and not compat.contains(program.source, is_unpacking)
+    return not _is_symbolic(program) and not _is_packed(program)
 
 
 def _for_each_platform(program: Program, options: Options, setting: Setting) -> Outcome:

@@ -6,6 +6,8 @@ other call traces the function anew, and an equal program is not compiled again.
 
 import functools
 import sys
+import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,45 +18,96 @@ from jaxfuse._base import compat, failure
 from jaxfuse._base.jitted import INLINE, jit, options_of_jit
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
-from jaxfuse._transform import arguments, executables, plain_values, statics, twins
-from jaxfuse._transform.results import Outline
+from jaxfuse._transform import arguments, executables, fingerprints, plain_values, statics, twins
+from jaxfuse._transform.results import Outline, Parted
 from jaxfuse._transform.transformations import call_program
 
 Function = Callable[..., Any]
 _flatten = jax.tree_util.default_registry.flatten
 # Learned as they are seen: JAX does not export the classes, and `isinstance` is slow for them.
 _typed_by_jax: set[type] = set()
+_array_types: set[type] = {np.ndarray, np.float16, np.float32, np.float64}
+_PLAINEST = int, float, bool, str
+MANY_TRACES = 100
+_ADVICE = (
+    f"jaxfuse has traced {{}} {MANY_TRACES} times, since its arguments hold a Python number that "
+    "changes, or an object that could. To trace it once, put jax.jit inside or outside the "
+    "decorator, or pass only arrays and unchanging values, as with a step count in an array."
+)
+
+
+class _HasState(TypeError):
+    """Only tracing raises it, so nothing has run."""
 
 
 class Caller:
-    """With `splits_state`, it sees to Flax NNX state among the arguments."""
+    """With an `original`, `fn` is what Flax NNX has made of that, and takes its state split up."""
 
-    def __init__(self, fn: Function, options: Options, splits_state: bool = True) -> None:
-        self._fn, self._options, self._splits_state = fn, options, splits_state
-        self._is_partial = isinstance(fn, functools.partial)
+    def __init__(self, fn: Function, options: Options, original: Function | None = None) -> None:
+        self._fn, self._options, self._splits_state = fn, options, original is None
+        self._partial = next((x for x in (fn, original) if isinstance(x, functools.partial)), None)
+        self._traces = 0
+        # For arrays alone, a `jit` follows the same rule, and more quickly.
+        self._suits_a_jit = self._partial is None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves, tree = _flatten((args, kwargs))
         situation = compat.situation()
         # Under an outer `jit`, that one decides when to trace again.
-        key = None if situation == "staged" else self._key(leaves, tree)
-        kept = executables.kept_for(self._options)
-        if (trace := kept.get(key)) is not None:
+        if situation == "staged":
+            return self._call(args, kwargs, None)
+        if self._suits_a_jit and (
+            _array_types.issuperset(map(type, leaves)) or _are_arrays(leaves)
+        ):
+            try:
+                result = self._jitted(*args, **kwargs)
+            except TypeError as error:
+                # Looking for NNX state, or NumPy arrays of strings, at every call would be slow.
+                if not isinstance(error, _HasState) and all(map(statics.is_traced, leaves)):
+                    raise
+                self._suits_a_jit = False
+            else:
+                return result.whole() if type(result) is Parted else result
+        key = self._key(leaves, tree)
+        if (trace := executables.kept_for(self._options).get(key)) is not None:
             return trace.run(leaves, situation, is_worth_a_jit=True)
+        return self._call(args, kwargs, key)
+
+    def _call(self, args: Any, kwargs: Any, key: Hashable | None) -> Any:
+        """Trace anew, and keep the trace if there is a `key`."""
         if self._splits_state and _has_nnx_state((args, kwargs)):
             return self._with_state(*args, **kwargs)
+        trace, (leaves, tree) = None, _flatten((args, kwargs))
         with failure.survivable(self._options):
             trace = _Trace(self._fn, self._options, args, kwargs, holds_still=key is not None)
         if trace is None:
             return self._fn(*args, **kwargs)
+        is_first, situation = False, compat.situation()
+        self._traces += situation != "staged"
+        if self._traces == MANY_TRACES and situation != "staged":
+            warnings.warn(_ADVICE.format(arguments.name_of(self._fn)), RuntimeWarning, stacklevel=4)
         # A function that has changed its arguments would do so again.
-        is_kept = key is not None and trace.is_reusable and key == self._key(leaves, tree)
-        # While only plain values change, a `jit` for each would compile equal programs.
-        types = self, tree, tuple(var.aval for var in trace.source.invars)
-        is_first = is_kept and types not in kept
-        if is_kept:
-            kept[key], kept[types] = trace, True
+        if key is not None and trace.is_reusable and key == self._key(leaves, tree):
+            # While only plain values change, a `jit` for each would compile equal programs.
+            kept = executables.kept_for(self._options)
+            types = self, tree, tuple(var.aval for var in trace.source.invars)
+            is_first, kept[key], kept[types] = types not in kept, trace, True
         return trace.run(leaves, situation, is_worth_a_jit=is_first)
+
+    @functools.cached_property
+    def _jitted(self) -> Function:
+        caller = weakref.proxy(self)
+
+        @functools.wraps(self._fn, updated=())
+        def traceable(*args: Any, **kwargs: Any) -> Any:
+            if caller._splits_state and _has_nnx_state((args, kwargs)):
+                raise _HasState
+            result = caller._call(args, kwargs, None)
+            outline = Outline(arguments.name_of(caller._fn), result)
+            caller._suits_a_jit &= outline.is_reusable
+            return outline.parted(result)
+
+        return jit(traceable, inline=INLINE)
 
     def _key(self, leaves: Sequence[Any], tree: Any) -> Hashable | None:
         parts = [
@@ -65,8 +118,8 @@ class Caller:
             else _key_of_leaf(x)
             for x in leaves
         ]
-        if self._is_partial:
-            parts += _held_by(self._fn)
+        if self._partial is not None:
+            parts += _held_by(self._partial)
         return (self, tree, *parts) if all(parts) else None
 
     @functools.cached_property
@@ -74,8 +127,7 @@ class Caller:
         """NNX's wrapper splits and merges the state, and we take the place of its `jax.jit`."""
         wrapper = sys.modules["flax.nnx"].jit(self._fn)
         pure = twins.undecorated(options_of_jit(wrapper.jitted_fn)[0])
-        caller = Caller(pure, self._options, splits_state=False)
-        caller._key = self._key
+        caller = Caller(pure, self._options, self._fn)
         wrapper.jitted_fn = lambda *args, **kwargs: caller.call(args, kwargs)
         return wrapper
 
@@ -110,8 +162,6 @@ class _Trace:
         self._paths = [None] * len(self._constants) + paths
         has_tracers = any(isinstance(x, jax.core.Tracer) for x in self._constants)
         self.is_reusable = self._outline.is_reusable and not has_tracers
-        # Their `id`s are in the key.
-        self._held = jax.tree.leaves((fn.args, fn.keywords)) if hasattr(fn, "keywords") else ()
 
     def run(self, leaves: list[Any], situation: str, is_worth_a_jit: bool) -> Any:
         arrays = leaves if len(leaves) == len(self._places) else [leaves[i] for i in self._places]
@@ -142,8 +192,17 @@ class _Trace:
         return lambda *arrays: call_program(source, [*constants, *arrays], options, *rest)
 
 
+def _are_arrays(leaves: Sequence[Any]) -> bool:
+    for leaf in leaves:
+        if type(leaf) not in _array_types:
+            if type(leaf) in _PLAINEST or not isinstance(leaf, jax.Array):
+                return False
+            _array_types.add(type(leaf))
+    return True
+
+
 def _key_of_leaf(leaf: Any) -> Hashable | None:
-    if type(leaf) in (int, float, bool, str) or not statics.is_traced(leaf):
+    if type(leaf) in _PLAINEST or not statics.is_traced(leaf):
         return plain_values.key_of(leaf)
     if hasattr(leaf, "aval"):
         _typed_by_jax.add(type(leaf))
@@ -153,7 +212,10 @@ def _key_of_leaf(leaf: Any) -> Hashable | None:
 def _held_by(partial: Any) -> list[Hashable | None]:
     """What a partial holds can change, as arguments can. Its JAX arrays are constants."""
     leaves, tree = _flatten((arguments.unbound(partial.func)[1], partial.args, partial.keywords))
-    keys = (id(x) if isinstance(x, jax.Array) else plain_values.key_of(x) for x in leaves)
+    keys = (
+        fingerprints.of_value(x) if isinstance(x, jax.Array) else plain_values.key_of(x)
+        for x in leaves
+    )
     return [(tree,), *keys]
 
 

@@ -3,7 +3,7 @@
 import gc
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.core
@@ -11,6 +11,7 @@ from jaxfuse._base import compat
 from jaxfuse._transform import plain_values, statics
 
 
+@jax.tree_util.register_static
 class Outline:
     """All of a result but its arrays. Make it while the trace is open."""
 
@@ -29,6 +30,19 @@ class Outline:
         for index, leaf in self._others.items():
             arrays.insert(index, leaf)
         return self._tree.unflatten(arrays)
+
+    def parted(self, result: Any) -> Any:
+        """A form of it that a `jit` can return."""
+        arrays = list(filter(statics.is_array, jax.tree.leaves(result)))
+        return Parted(self, arrays) if self._others else result
+
+
+class Parted(NamedTuple):
+    outline: Outline
+    arrays: list[Any]
+
+    def whole(self) -> Any:
+        return self.outline.around(self.arrays)
 
 
 def _refuse_tracers(name: str, path: Sequence[Any], leaf: Any) -> None:
