@@ -41,6 +41,8 @@ if "jax" in sys.modules:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("jaxfuse")
     if name not in _NEEDING_JAX:
         raise AttributeError(f"module 'jaxfuse' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"jaxfuse.{_NEEDING_JAX[name]}"), name)

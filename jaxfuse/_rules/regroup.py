@@ -68,7 +68,7 @@ def apply(graph: Graph, planner: Planner) -> None:
         forms = [min(_forms(graph, product, user), key=lambda form: form[0]) for user in users]
         written = sum(map(_multiplications, members if product.base is None else [dot]))
         if LEAST_SAVING * sum(cost for cost, *_ in forms) <= written:
-            propose = functools.partial(_propose, graph, product, forms)
+            propose = functools.partial(_propose, graph, planner, product, forms)
             if planner.rewrite(graph, "regroup", members, propose):
                 gone.update(members)
 
@@ -131,7 +131,11 @@ def _forms(graph: Graph, product: Product, user: JaxprEqn) -> list[tuple[int, Ch
 
 
 def _propose(
-    graph: Graph, product: Product, forms: Sequence[Any], members: Sequence[JaxprEqn]
+    graph: Graph,
+    planner: Planner,
+    product: Product,
+    forms: Sequence[Any],
+    members: Sequence[JaxprEqn],
 ) -> Proposal:
     extras = {k: x for k, x in [("scale", product.scale), ("base", product.base)] if x is not None}
     replacements = {}
@@ -141,7 +145,7 @@ def _propose(
         (replacements[user.outvars[0]],) = splice(
             Builder(graph, user), _regrouped, *values, **static
         )
-    return Proposal(replacements, product.steps, is_one_pass=True)
+    return Proposal(replacements, product.steps, is_one_pass=planner.machine.is_cpu)
 
 
 def _regrouped(
