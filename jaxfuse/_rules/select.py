@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 from jaxfuse._base.compat import Atom, Dim, name_of
@@ -56,8 +55,7 @@ def _window(graph: Graph, eqn: JaxprEqn) -> Window | None:
         start = sum(eqn.params["sizes"][: graph.piece_index[used[0]]])
     else:
         start = (eqn.params.get("start_indices") or eqn.invars[1:])[axis]
-    is_fixed = not isinstance(start, Var | Literal) and not jax.export.is_symbolic_dim(start)
-    return Window(eqn, used[0], axis, int(start) if is_fixed else start, part[axis])
+    return Window(eqn, used[0], axis, start, part[axis])
 
 
 def _propose(

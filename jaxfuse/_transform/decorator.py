@@ -50,7 +50,8 @@ def combine_parallel(
     """Return the same function, with its parallel dots merged where that pays.
 
     A function from `jax.jit`, `nnx.jit` or `equinox.filter_jit` stays one, with the same options.
-    Any other is compiled as by `jax.jit`, with every argument that is not an array static.
+    Any other is compiled as by `jax.jit`, with every argument that is not an array static. It is
+    [traced again](limits.md#calls-with-no-jit) whenever one of those could have changed.
 
     Args:
         fn: The function. Without it, the result is a decorator.
