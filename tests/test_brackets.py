@@ -73,6 +73,12 @@ CANCELLING = {
     "one row": (chain, np.where(ONE_ROW, DIFFERENCES, A), B + 1e3, normal(N)),
     "one of many rows": (chain, np.where(ONE_ROW, DIFFERENCES, A), B + 1e3, normal(N, 12)),
     "an offset that adds up": (chain, DIFFERENCES[:-1], B + 3, abs(normal(N, 12))),
+    "a block between larger ones": (
+        chain,
+        np.where(np.arange(N)[:, None] < N // 2, DIFFERENCES, np.eye(N)),
+        np.where(np.arange(N) < N // 2, B + 1e4, 1e4 * B),
+        normal(N, 4) * np.kron(np.eye(2), np.ones((N // 2, 2))),
+    ),
     "an overflow": (chain, A / 1e30, B * 1e30, normal(N) * 1e10),
     "an underflow": (chain, A * 1e18, B / 1e18, normal(N, 2) * [1, 1e-22]),
     "an infinity": (chain, A, np.where(ONE_ROW, np.inf, B), normal(N)),
@@ -94,3 +100,8 @@ def test_ordinary_data_keeps_the_new_brackets(is_vouched_for, name):
 @pytest.mark.parametrize("name", CANCELLING)
 def test_other_data_is_computed_as_written(is_vouched_for, name):
     assert not is_vouched_for(*CANCELLING[name])
+
+
+def test_a_large_scale_comes_before_what_would_underflow(is_vouched_for):
+    args = abs(A) * 1e-20, abs(B), abs(normal(N, 4)) * 1e-22
+    assert is_vouched_for(lambda a, b, v: (1e20 * (a @ b)) @ v, *args)

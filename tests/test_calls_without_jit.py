@@ -1,6 +1,7 @@
 """Numbers, objects and results that are not arrays, and pickling."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -159,6 +160,47 @@ def test_a_function_that_is_traced_at_every_call_says_so_once():
         for step in range(300):
             fused(step, X)
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_an_array_that_a_trace_stores_is_refused_with_a_remedy():
+    class Masked:
+        @functools.cached_property
+        def mask(self):
+            with self.context:
+                return jnp.tril(jnp.ones((2, 2)))
+
+    fused, leaking, sound = fuse(lambda model, x: model.mask @ x), Masked(), Masked()
+    leaking.context, sound.context = contextlib.nullcontext(), jax.ensure_compile_time_eval()
+    assert_same(fused(sound, X), fused(sound, X))
+    fused(leaking, X)
+    with pytest.raises(jax.errors.UnexpectedTracerError, match="ensure_compile_time_eval"):
+        fused(leaking, X)
+
+
+def test_an_objects_arrays_may_be_anywhere_under_a_transfer_guard():
+    x, w = (jax.device_put(X, device) for device in jax.devices()[:2])
+    fused = fuse(lambda box, scale, x: scale * np.ones(2) * (x @ box.item))
+    assert fused(Box(w), 1.0, x).devices() == x.devices()
+    fused, box = fuse(fused.__wrapped__), Box(x)
+    with jax.transfer_guard("disallow"):
+        results = [fused(box, scale, x) for scale in (1.0, 2.0, 3.0)]
+    assert [y[0, 0] for y in results] == [2, 4, 6]
+
+
+def test_a_pallas_kernel_that_is_made_in_each_trace_stops_compiling(compilations):
+    from jax.experimental import pallas
+
+    def fn(box, x):
+        def kernel(a, out):
+            out[...] = a[...] @ a[...]
+
+        squared = pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)
+        return jax.custom_batching.sequential_vmap(squared)(x) @ x
+
+    fused = fuse(fn)
+    assert [np.asarray(fused(Box(0), X))[0, 0] for _ in range(5)] == [4] * 5
+    # Pallas's first use changes the key of JAX's own caches.
+    assert len(compilations) <= 2
 
 
 def test_a_callback_writes_to_the_list_of_its_own_call():
@@ -347,10 +389,11 @@ def test_a_partial_of_arrays_is_traced_once():
     assert len(traces) == 1
 
 
-def test_a_result_that_can_be_changed_is_new_at_every_call():
-    fused = fuse(lambda x: (x @ x, Box([])))
-    fused(X)[1].item.append("changed")
-    assert fused(X)[1].item == []
+@pytest.mark.parametrize("kind", [Box, Mutable])
+def test_a_result_that_can_be_changed_is_new_at_every_call(kind):
+    fused = fuse(lambda x: (x @ x, kind("new")))
+    fused(X)[1].item = "changed"
+    assert fused(X)[1].item == "new"
 
 
 def test_an_error_names_the_function_and_its_argument():

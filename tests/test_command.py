@@ -110,6 +110,14 @@ def names(jaxpr):
         yield from names(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else [eqn.primitive]
 print(*names(jax.make_jaxpr(jax.jit(lambda x: jnp.sin(x @ x)))(jnp.eye(2))))
 """,
+    "looking for NaNs": """
+import pickle
+jax.config.update("jax_debug_nans", True)
+try:
+    jax.jit(lambda x: jnp.log(-x @ x))(jnp.eye(2))
+except FloatingPointError as error:
+    print(error, pickle.loads(pickle.dumps(jax.jit)) is jax.jit)
+""",
     "closed streams": """
 import sys
 print(jax.jit(lambda x: x @ x)(jnp.eye(2)))

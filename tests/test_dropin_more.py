@@ -39,18 +39,25 @@ def test_the_trace_shows_the_program_as_written():
     assert str(fuse(jax.jit(qkv)).trace(*qkv_args()).jaxpr).count("dot_general") == 3
 
 
-def test_decorating_a_jit_again_compiles_nothing_and_keeps_nothing_alive():
-    def fn(*args):
-        traces.append(None)
-        return qkv(*args)
+@pytest.mark.parametrize("wrap", [fuse, lambda f: fuse(jax.jit(f)), lambda f: jax.jit(fuse(f))])
+def test_a_dropped_function_frees_what_its_rules_and_inner_jits_hold(wrap):
+    def run(x, gate, up):
+        inner = jax.custom_vjp(jax.jit(lambda x: gated(x, gate, up)))
+        inner.defvjp(lambda x: (x, None), lambda _, g: (g @ gate,))
+        wrap(lambda x: inner(x) + 1)(x)
+        return weakref.ref(gate)
 
-    traces, alive = [], weakref.ref(fn)
-    for _ in range(3):
-        assert_same(fuse(jax.jit(fn))(*qkv_args()), qkv(*qkv_args()))
-    assert len(traces) == 1 and fuse(jax.jit(fn)).__wrapped__ is fn
-    del fn
-    gc.collect()
+    alive = run(*gated_args())
+    gc.collect(), gc.collect()
     assert alive() is None
+
+
+def test_a_jit_that_was_cleared_is_traced_again_when_it_is_decorated_again():
+    scales, x = [1], jnp.eye(2)
+    jitted = jax.jit(lambda x: scales[0] * x @ x)
+    for scales[0] in 1, 2:
+        jitted.clear_cache()
+        assert fuse(jitted)(x)[0, 0] == scales[0]
 
 
 def test_an_output_that_the_caller_drops_is_not_computed():

@@ -83,3 +83,46 @@ def test_a_loop_with_arrays_on_the_host_is_lowered(offloaded, transform):
     args, fused = random((8, 8), (300, 2, 8)), jaxfuse.combine_parallel(transform(rnn))
     assert dots(fused, args, "tpu")
     assert_same(fused(*args), jax.jit(transform(rnn))(*args))
+
+
+@rigged.every_rewrite_wins()
+def test_a_chain_that_ends_in_a_vector_is_regrouped_exactly_on_a_gpu():
+    fused = jaxfuse.combine_parallel(lambda a, b, v: (a @ b) @ v)
+    found = dots(fused, random((64, 64), (64, 64), (64,)), "cuda")
+    assert ["HIGHEST" in line for line in found[:3]] == [True, True, False]
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+@rigged.every_rewrite_wins()
+def test_a_difference_of_equal_dots_stays_zero(in_a_loop):
+    def fn(us, ws, others):
+        if not in_a_loop:
+            return us[0] @ ws[0] - us[0] @ others[0]
+        step = lambda total, x: (total + (x[0] @ x[1] - x[0] @ x[2]), None)  # noqa: E731
+        return lax.scan(step, jnp.zeros((32, 32)), (us, ws, others))[0]
+
+    us, ws = random((9, 32, 4), (9, 4, 32))
+    rules = ["sum", "hoist"]
+    assert not jaxfuse.combine_parallel(fn, rules=rules)(us, 1e4 * ws, 1e4 * ws).any()
+
+
+def test_loops_that_are_merged_keep_their_named_scopes():
+    def fn(xs, w):
+        def run(name, activation):
+            with jax.named_scope(name):
+                return lax.scan(lambda h, x: (activation(h @ w + x), None), xs[0], xs)[0]
+
+        return run("forward", jnp.sin), run("backward", jnp.cos)
+
+    fused = jax.jit(jaxfuse.combine_parallel(fn, policy="always"))
+    text = fused.lower(*random((5, 2, 4), (4, 4))).compile().as_text()
+    assert text.count(" while(") == 1 and re.search(
+        r'op_name="(?!.*forward).*backward/.*cos"', text
+    )
+
+
+def test_an_export_with_a_large_weight():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2048"), "float32")
+    weight = jax.ShapeDtypeStruct((2048, 8192), "float32")
+    exported = jax.export.export(jax.jit(jaxfuse.combine_parallel(jnp.matmul)))(rows, weight)
+    assert "dot_general" in exported.mlir_module()

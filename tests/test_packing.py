@@ -112,7 +112,7 @@ def test_apply_works_under_vmap_grad_and_export():
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 8"), jnp.float32)
     exported = jax.export.export(jax.jit(plan.apply))(packed, rows)
     assert_same(exported.call(packed, xs[0]), gated(params, xs[0]))
-    assert exported.mlir_module().count("stablehlo.dot_general") == 2
+    assert jax.jit(exported.call).lower(packed, xs[0]).compile().as_text().count(" dot(") == 2
 
 
 @pytest.mark.parametrize(("width", "copies"), [(8, 1), (256, 3)], ids=["scanned", "unstacked"])

@@ -76,6 +76,41 @@ def test_a_pack_that_is_cut_short_gives_the_weights_back(monkeypatch, error, con
     jax.tree.map(np.testing.assert_array_equal, plan.unpack(plan.pack(kept, release=True)), want)
 
 
+def test_the_weights_can_be_recovered_even_if_unpacking_fails(monkeypatch):
+    inner = weights()
+    params, want = ({"layers": inner},), jax.tree.map(np.array, inner)
+    plan = jaxfuse.prepack(lambda params, x: layers(params[0]["layers"], x), params, X)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError) as caught:
+        patch.setattr(move, "join", failing_after(move.join, 2))
+        patch.setattr(move, "cut", failing_after(move.cut, 1))
+        plan.pack(params, release=True)
+    caught.value.recover()
+    jax.tree.map(np.testing.assert_array_equal, inner, want)
+
+
+def failing_after(fn, count):
+    calls = iter(range(count))
+
+    def limited(*args):
+        if next(calls, None) is None:
+            raise MemoryError
+        return fn(*args)
+
+    return limited
+
+
+def test_a_module_has_its_weights_again_after_a_failure(monkeypatch):
+    model = block(lambda rngs: jnp.tanh)
+    want, plan = model(X), jaxfuse.prepack(call, model, X)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(move, "join", failing_after(move.join, 1))
+        plan.pack(model, release=True)
+    assert_same(model(X), want)
+    with pytest.raises(ValueError, match="has the setting relu"):
+        plan.pack(block(lambda rngs: jax.nn.relu))
+    assert_same(plan.apply(plan.pack(block(lambda rngs: jnp.tanh)), X), want)
+
+
 def block(extra):
     class Block(nnx.Module):
         def __init__(self, rngs):

@@ -28,6 +28,8 @@ def decorate_every_jit(options: Options) -> None:
         is_decorated = hasattr(fn, twins.OPTIONS_ATTRIBUTE)
         return jitted if is_decorated else wrappers.combined(jitted, options)
 
+    # So that `pickle` finds it.
+    decorating_jit.__module__ = "jax"
     jax.jit = decorating_jit
 
 

@@ -14,6 +14,8 @@ def run(arguments: list[str]) -> None:
     kind = SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader
     loader = kind("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     sys.argv, sys.modules["__main__"] = arguments, main
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))

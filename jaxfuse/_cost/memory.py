@@ -26,10 +26,12 @@ Ledger = dict[tuple[Graph, Symbols, bool], np.ndarray]
 
 
 class MemoryBudget:
-    def __init__(self, meter: Meter, share: float) -> None:
+    def __init__(self, meter: Meter, share: float, freed: float) -> None:
         self.size, self._maps = meter.size, "mapped_byte" in meter.machine.seconds
         self.peak = _peak(meter)
-        self.limit = share * max(FREE_BYTES, FREE_SHARE * total(self.peak, self.size))
+        # What the program as written holds beyond our guess, and the rewritten one does not.
+        self.freed = freed
+        self.limit = freed + share * max(FREE_BYTES, FREE_SHARE * total(self.peak, self.size))
         self._ledger: Ledger = {}
         self._spent: Bytes = defaultdict(float)
 

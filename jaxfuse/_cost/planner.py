@@ -20,7 +20,7 @@ from jaxfuse._cost.margins import margins
 from jaxfuse._cost.memory import MemoryBudget
 from jaxfuse._cost.overlap import overlap_seconds
 from jaxfuse._cost.proposal import Estimate, Proposal, estimate
-from jaxfuse._cost.stakes import Stakes, bytes_at_stake
+from jaxfuse._cost.stakes import Stakes, bytes_at_stake, unpacked_bytes
 from jaxfuse._cost.work import ANY_SIZES, Meter, Sizes
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph, Refusal
@@ -92,7 +92,8 @@ class Planner:
         self._meters = [Meter(program, size, self.machine, program) for size in self.sizes]
         wary = self.machine.wary
         self._wary_meters = [Meter(program, size, wary, program) for size in self.sizes]
-        self.budget = MemoryBudget(self._meters[0], self.options.memory_share)
+        freed = unpacked_bytes(program) if self.assumes_the_worst else 0
+        self.budget = MemoryBudget(self._meters[0], self.options.memory_share, freed)
 
     def reconsider(self, graph: Graph) -> None:
         for meter in (*self._meters, *self._wary_meters):

@@ -10,6 +10,7 @@ from jaxfuse._cost.work import Meter
 from jaxfuse._graph.builder import entries
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.load import is_restacking, is_unpacking
 from jaxfuse._graph.primitives import is_contraction
 
 # Smaller arrays come and go layer by layer, and the budget's estimate is enough for them.
@@ -35,6 +36,13 @@ def bytes_at_stake(meter: Meter) -> int:
             if x in touched or x in eqn.outvars:
                 largest = max(largest, size)
     return sum(touched.values()) + largest
+
+
+def unpacked_bytes(graph: Graph) -> float:
+    """The worst for packed weights as written: each is cut out, and then widened or turned."""
+    cut = {eqn.invars[0] for eqn in graph.eqns if is_unpacking(eqn)}
+    stacked = {x for eqn in graph.eqns if is_restacking(eqn) for x in eqn.invars}
+    return 2.0 * sum(entries(x) * _width(x) for x in graph.inputs if x in cut or x in stacked)
 
 
 class Stakes:

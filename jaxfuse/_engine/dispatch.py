@@ -71,7 +71,7 @@ def _is_over(budget: MemoryBudget) -> Any:
         return jnp.asarray(dim).astype(jnp.float32)
 
     spent, peak = (total(amount, size) for amount in (budget.spent, budget.peak))
-    return spent > jnp.maximum(float(FREE_BYTES), FREE_SHARE * peak)
+    return spent > budget.freed + jnp.maximum(float(FREE_BYTES), FREE_SHARE * peak)
 
 
 def _possible(axis: BucketedAxis, dim: Dim) -> Sequence[Range]:

@@ -6,7 +6,6 @@ from typing import Any
 from jax.extend import core
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
-from jaxfuse._engine.program import Program
 
 
 def with_each_eqn(
@@ -20,8 +19,6 @@ def with_each_eqn(
     def changed(value: Any) -> Any:
         if type(value) is tuple and any(isinstance(compat.opened(x), core.Jaxpr) for x in value):
             return tuple(map(changed, value))
-        if isinstance(value, Program):
-            return Program(changed(value.low.source), value.paths, value.bucketed)
         if not isinstance(compat.opened(value), core.Jaxpr):
             return value
         if value not in copies:

@@ -52,7 +52,7 @@ def _undone(program: Program, groups: Sequence[Group], reason: str, notes: list[
 
 
 def report_on(program: Program, outcome: Outcome) -> Report:
-    before = after = compat.count_eqns(program.source, is_contraction, as_written=True)
+    before = after = compat.count_eqns(program.source, is_contraction)
     if outcome.jaxpr is not program.source:
         after = compat.count_eqns(outcome.jaxpr, is_contraction)
     return Report(before, after, tuple(outcome.groups), tuple(outcome.notes), (), outcome.seconds)
@@ -98,14 +98,11 @@ def _for_one_platform(
         ), is_in_doubt
 
     # An array of a symbolic size is never known to be small.
-    is_symbolic = _is_symbolic(program) and not options.forced and not _is_packed(program)
+    is_symbolic = _is_symbolic(program) and not options.forced
     outcome, is_in_doubt = planned(assumes_the_worst=is_symbolic)
     if not is_in_doubt:
         return outcome
     if cause := trial.compiling_obstacle(program, options, setting):
-        if _is_packed(program):
-            # As written, it would hold a second copy of its weights, which is no safer.
-            return outcome
         notes.append(
             f"The compiler cannot be asked about its memory, since {cause}. So it has no"
             " rewrite that could pass the bound."
@@ -124,10 +121,6 @@ def _for_one_platform(
     return _undone(program, outcome.groups, reason, [note])
 
 
-def _is_packed(program: Program) -> bool:
-    return compat.contains(program.source, is_unpacking)
-
-
 def _is_symbolic(program: Program) -> bool:
     dims = (dim for var in program.source.invars for dim in var.aval.shape)
     return any(map(jax.export.is_symbolic_dim, dims))
@@ -137,7 +130,7 @@ def _gains_little(program: Program, setting: Setting, planner: Planner) -> bool:
     """A symbolic size may be any size, and packed weights are slower if they are taken apart."""
     if not planner.gains_little or setting.devices > 1:
         return False
-    return not _is_symbolic(program) and not _is_packed(program)
+    return not _is_symbolic(program) and not compat.contains(program.source, is_unpacking)
 
 
 def _for_each_platform(program: Program, options: Options, setting: Setting) -> Outcome:

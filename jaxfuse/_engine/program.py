@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
@@ -24,8 +24,6 @@ class Program:
         self.has_state = any(map(compat.is_state, source.effects))
         # Refs that it makes for itself are nobody else's concern.
         self.outer_effects = {effect for effect in source.effects if not compat.is_state(effect)}
-        # By setting.
-        self.outcomes: dict[Any, Outcome] = {}
 
     @property
     def low(self) -> "Program":
@@ -35,12 +33,9 @@ class Program:
     @functools.cached_property
     def _expanded(self) -> "Program":
         expanded = copy.copy(self)
-        expanded.source, expanded.outcomes = compat.expanded(self.source), {}
+        expanded.source = compat.expanded(self.source)
         expanded.has_state = any(map(compat.is_state, expanded.source.effects))
         return expanded
-
-    def __repr__(self) -> str:
-        return "<as written>"
 
 
 class Outcome(NamedTuple):

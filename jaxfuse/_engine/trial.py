@@ -198,10 +198,11 @@ def _devices(jaxpr: Jaxpr, setting: Setting) -> list[Any]:
         meshes.extend(getattr(x, "mesh", x) for x in values)
         return False
 
-    if setting.devices > 1:
-        compat.contains(jaxpr, note_meshes)
+    compat.contains(jaxpr, note_meshes)
     concrete = (x for x in meshes if isinstance(x, jax.sharding.Mesh) and not x.empty)
-    return next((list(mesh.devices.flat) for mesh in concrete), jax.devices())
+    return next(
+        (list(x.devices.flat) for x in concrete if x.size >= setting.devices), jax.devices()
+    )
 
 
 def _sharding(

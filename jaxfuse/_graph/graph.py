@@ -323,6 +323,12 @@ def within(outer: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
 
 
+def unscoped(eqn: JaxprEqn) -> JaxprEqn:
+    """As a pattern for a loop or a branch whose equations bring their own named scopes."""
+    names = type(eqn.source_info.name_stack)()
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+
+
 def new_eqn(
     like: JaxprEqn, primitive: Primitive, operands: Sequence[Atom], params: dict[str, Any]
 ) -> JaxprEqn:

@@ -92,7 +92,8 @@ class Loader:
         elif name == "jit" and compat.is_plain_jit(eqn):
             body = params["jaxpr"]
         elif name == OUR_CALL and params["options"].same_as(self.options):
-            body = params["program"].low.source
+            body = compat.opened(params["jaxpr"])
+            body = compat.expanded(body) if body.is_high else body
         elif name == DERIVED_CALL and params["options"].same_as(self.options):
             body = params["call_jaxpr"]
         elif name == "remat2" and not (params["differentiated"] and params["prevent_cse"]):

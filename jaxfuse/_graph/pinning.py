@@ -11,7 +11,7 @@ from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph, Refusal
 
-_ROUNDED = np.dtype("float32"), np.dtype("complex64")
+_ROUNDED = tuple(map(np.dtype, ["float32", "complex64", "float16"]))
 
 
 class _Exact(tuple[lax.Precision, lax.Precision]):
@@ -41,10 +41,14 @@ def keep_exact(eqn: JaxprEqn) -> None:
 
 def as_written_if_exact(eqn: JaxprEqn) -> JaxprEqn:
     """Undo `keep_exact` for a dot that has stayed one of vectors, so that it keeps its kernel."""
-    precision = eqn.params.get("precision")
-    if isinstance(precision, _Exact) and _has_no_matrices(eqn):
-        return eqn.replace(params=eqn.params | {"precision": precision.written})
+    if isinstance(eqn.params.get("precision"), _Exact) and _has_no_matrices(eqn):
+        return eqn.replace(params=eqn.params | {"precision": written_precision(eqn)})
     return eqn
+
+
+def written_precision(dot: JaxprEqn) -> object:
+    precision = dot.params["precision"]
+    return precision.written if isinstance(precision, _Exact) else precision
 
 
 def _has_no_matrices(eqn: JaxprEqn) -> bool:

@@ -47,8 +47,8 @@ class Plan:
         Arrays that do not move are shared with `params`. An array that stands in two leaves is not
         copied twice. With `release=True`, each JAX array that has moved is deleted at once, so that
         memory grows by one group at most. The tree is checked before anything is deleted. If
-        packing is cut short even so, the weights are unpacked again: into `params` if it is a
-        dict, a list or an NNX module, and in any case as the error's attribute `params`.
+        packing is cut short even so, the weights are unpacked again: into the dicts, lists
+        and NNX variables of `params`, and in any case as the error's attribute `params`.
         """
         leaves = self._tree.arrays_of(params)
         identity = ties.identities(leaves)

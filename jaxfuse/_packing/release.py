@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ class Release:
         self._needed = Counter(buffer for own in self._buffers.values() for buffer in own)
         self._waiting: list[str] = []
         self._done: list[tuple[Pack, list[Any]]] = []
+        self._new: dict[int, Any] = {}
 
     def __enter__(self) -> "Release":
         return self
@@ -43,21 +44,27 @@ class Release:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is None or not any(map(_is_deleted, self._leaves.values())):
             return
-        # A deleted array cannot be revived, so a new one takes its place.
-        new: dict[int, Any] = {}
+        try:
+            vars(error)["params"] = self.recover()
+        except BaseException as second:
+            vars(second)["recover"] = vars(error)["recover"] = self.recover
+            second.add_note("The released weights are not lost: error.recover() gives params back.")
+            raise
+        error.add_note("jaxfuse has unpacked the released weights again: see error.params.")
+
+    def recover(self) -> Any:
+        """The user's tree. A deleted array cannot be revived, so a new one takes its place."""
         while self._done:
-            pack, stored = self._done.pop()
+            pack, stored = self._done[-1]
             old = [self._leaves[part.leaf.path] for part in pack.parts]
-            if any(_is_deleted(leaf) and id(leaf) not in new for leaf in old):
+            if any(_is_deleted(leaf) and id(leaf) not in self._new for leaf in old):
                 leaves = jax.block_until_ready(move.cut(pack, stored))
-                new |= {id(a): b for a, b in zip(old, leaves) if _is_deleted(a)}
+                self._new |= {id(a): b for a, b in zip(old, leaves) if _is_deleted(a)}
+            self._done.pop()
             if all(stored is not other for _, other in self._done):
                 for array in stored:
                     array.delete()
-        whole = jax.tree.map(lambda leaf: new.get(id(leaf), leaf), self._params)
-        vars(error)["params"] = whole
-        place = "params has them again" if _refill(self._params, whole) else "use error.params"
-        error.add_note(f"jaxfuse has unpacked the weights that it had released: {place}.")
+        return _refilled(self._params, self._new)
 
 
 def _is_deleted(leaf: Any) -> bool:
@@ -66,15 +73,18 @@ def _is_deleted(leaf: Any) -> bool:
     )
 
 
-def _refill(params: Any, whole: Any) -> bool:
-    """Whether the user's own tree could be changed."""
+def _refilled(tree: Any, new: Mapping[int, Any]) -> Any:
+    """With `new` leaves for the old ones of those `id`s, in place where a node can be changed."""
     nnx = sys.modules.get("flax.nnx")
-    if isinstance(params, dict):
-        params.update(whole)
-    elif isinstance(params, list):
-        params[:] = whole
-    elif nnx is not None and isinstance(params, nnx.Module):
-        nnx.update(params, nnx.state(whole))
-    else:
-        return False
-    return True
+    if isinstance(tree, MutableMapping | list):
+        for key in range(len(tree)) if isinstance(tree, list) else list(tree):
+            tree[key] = _refilled(tree[key], new)
+        return tree
+    children, node = jax.tree.flatten(tree, lambda x: x is not tree)
+    if children and children[0] is tree:
+        return new.get(id(tree), tree)
+    rebuilt = node.unflatten([_refilled(child, new) for child in children])
+    if nnx is not None and isinstance(tree, nnx.Variable):
+        tree.update_from_state(rebuilt)
+        return tree
+    return rebuilt

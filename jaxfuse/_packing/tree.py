@@ -1,5 +1,6 @@
 """A parameter tree's structure, and checks that another tree has it too."""
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -91,19 +92,23 @@ def _check_settings(given: Any, planned: Any) -> None:
     while pending:
         a, b = pending.pop()
         nodes = a.node_data(), b.node_data()
-        if None in nodes or nodes[0][0] is not nodes[1][0]:
+        if None in nodes or nodes[0][0].__qualname__ != nodes[1][0].__qualname__:
             continue
-        settings = (
-            [x for x in jax.tree.leaves(data) if type(x) in (bool, int, float, str)]
-            for _, data in nodes
-        )
+        settings = (map(_setting, jax.tree.leaves(x, lambda x: x is None)) for _, x in nodes)
         for own, other in zip(*settings) if not issubclass(nodes[0][0], Mapping) else ():
-            if not _is_same(own, other):
+            if own != other:
                 raise ValueError(
-                    f"A {nodes[0][0].__name__} in params has the setting {own!r}, but the plan was "
-                    f"made with {other!r}. {_ADVICE}"
+                    f"A {nodes[0][0].__name__} in params has the setting {own}, but the plan was "
+                    f"made with {other}. {_ADVICE}"
                 )
         pending += zip(a.children(), b.children())
+
+
+def _setting(value: Any) -> str:
+    """Equal in two modules that one piece of code has made, whose functions may be new ones."""
+    if value is None or isinstance(value, int | float | str | enum.Enum | np.dtype):
+        return repr(value)
+    return str(getattr(value, "__name__", type(value).__name__))
 
 
 def _is_same(a: Any, b: Any) -> bool:

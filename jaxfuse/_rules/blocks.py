@@ -16,7 +16,7 @@ from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._cost.work import Work
 from jaxfuse._graph.builder import Builder, shape
-from jaxfuse._graph.graph import Fact, Graph, Refusal
+from jaxfuse._graph.graph import Fact, Graph, Refusal, unscoped
 from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along, hoist_steps, hoist_sums, hoist_tails, joining
@@ -88,14 +88,14 @@ def _in_blocks(
     `operands` are the carries, then the arrays for the stored outputs.
     """
     block = Graph(loop.body.like)
-    inside, count = Builder(block, loop.eqn), len(loop.carries)
+    inside, count = Builder(block, unscoped(loop.eqn)), len(loop.carries)
     outside = loop.consts | loop.xs
     given = {x: block.new_input(aval(atom), Fact()) for x, atom in outside.items()}
     carried = [block.new_input(aval(x), Fact()) for x in (*loop.initial, *operands[count:])]
     start = block.new_input(with_leading_axes(aval(starts), (), dropped=1), Fact())
     consts, initial = {x: given[x] for x in loop.consts}, dict(zip(loop.initial, carried))
     xs = {x: splice(inside, along.window, given[x], start, size=size, axis=0)[0] for x in loop.xs}
-    made = add_scan(block, loop.eqn, loop.body, consts, initial, xs, length=size)
+    made = add_scan(block, inside.like, loop.body, consts, initial, xs, length=size)
     planner.blocks.add(block.source(made[0]).params["jaxpr"])
     ys = (splice(inside, _write, *pair, start)[0] for pair in zip(carried[count:], made[count:]))
     block.set_outputs([*made[:count], *ys])

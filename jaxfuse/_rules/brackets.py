@@ -58,7 +58,11 @@ def guarded(
     written = _mean_size(sums)
     room = lax.sub(lax.mul(written, lax.full_like(written, MOST_GROWTH)), terms)
     sides = moved.sides if all(moved.sides) else [()]
-    is_sound = functools.reduce(lax.bitwise_and, (_has_room(room, side) for side in sides))
+    checks = [_has_room(room, side) for side in sides]
+    if all(moved.sides):
+        longer = max(sides, key=lambda side: math.prod(sizes[axis] for axis in side))
+        checks.append(_has_few_losses(written, terms, longer))
+    is_sound = functools.reduce(lax.bitwise_and, checks)
     result = lax.index_in_dim(sums, 0, keepdims=False)
     return lax.cond(is_sound, lambda: result, as_written)
 
@@ -102,6 +106,17 @@ def _underflow(x: jax.Array, middles: jax.Array, kept: Mapping[int, int]) -> jax
     in_order = lax.transpose(has_digits, np.argsort(places).tolist())
     spread = lax.broadcast_in_dim(in_order, sizes, sorted(places))
     return lax.select(spread, floor, lax.full_like(floor, 0))
+
+
+def _has_few_losses(written: jax.Array, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """In a sum of sizes, large entries would hide a block of small ones that cancel.
+
+    By chance, up to one entry in fifty has terms that are this much too large.
+    """
+    is_lost = lax.gt(terms, lax.mul(written, lax.full_like(written, MOST_GROWTH**2)))
+    counts = lax.reduce_sum(lax.convert_element_type(is_lost, np.int32), axes)
+    most = math.prod(written.shape[axis] for axis in axes) // SAMPLES + SAMPLES // 2
+    return lax.reduce_and(lax.le(counts, np.int32(most)), range(counts.ndim))
 
 
 def _has_room(room: jax.Array, axes: Sequence[int]) -> jax.Array:

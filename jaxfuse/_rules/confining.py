@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr
 from jaxfuse._graph.builder import Builder
-from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.graph import Graph, Refusal, unscoped
 from jaxfuse._graph.splice import can_splice, splice
 
 
@@ -21,7 +21,7 @@ def in_a_branch(graph: Graph, eqns: Sequence[JaxprEqn], witness: Atom) -> Atom:
         raise Refusal("Doing it in a branch would make devices wait for each other.")
     body = compat.rebuilt(compat.opened(graph.like), inputs, [result], eqns, frozenset())
     operands = map(graph.current, (witness, *inputs))
-    return splice(Builder(graph, eqns[-1]), _confined, *operands, body=body)[0]
+    return splice(Builder(graph, unscoped(eqns[-1])), _confined, *operands, body=body)[0]
 
 
 def is_confined(graph: Graph, cond: JaxprEqn) -> bool:

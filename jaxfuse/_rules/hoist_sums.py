@@ -74,6 +74,7 @@ def _sink_dots(loop: Loop, planner: Planner, found: RunningSum) -> None:
         return
 
     def total(build: Builder, is_whole_sum: bool) -> Atom:
+        sum_rule.refuse_differences(planner, terms)
         return terms[0].finish(build, _for_all_steps(loop, build, terms), is_whole_sum)
 
     _sink(loop, planner, found, members, total)

@@ -9,7 +9,7 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
-from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.graph import unscoped
 from jaxfuse._graph.loop import Loop, is_plain_scan
 from jaxfuse._graph.primitives import LIGHT
 from jaxfuse._graph.splice import can_splice, splice
@@ -49,8 +49,7 @@ def apply(loop: Loop, planner: Planner) -> None:
         axes = tuple(None if x in invariant else 0 for x in inputs)
         operands = (loop.before_loop([x])[0] if x in invariant else loop.history(x) for x in inputs)
         # Each equation brings its own named scopes along.
-        source = members[0].source_info.replace(name_stack=loop.eqn.source_info.name_stack)
-        build = Builder(loop.outer, members[0].replace(source_info=source))
+        build = loop.builder_outside(unscoped(members[0]))
         results = splice(build, _for_all_steps, *operands, tail=tail, axes=axes)
         return Proposal(dict(zip(moved, results)), loop=loop)
 

@@ -10,7 +10,7 @@ from jaxfuse._base.compat import Atom
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder
-from jaxfuse._graph.graph import Fact, Graph, Refusal
+from jaxfuse._graph.graph import Fact, Graph, Refusal, unscoped
 from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
 from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._graph.schedule import buckets_by_key, sweep
@@ -58,13 +58,13 @@ def _propose(graph: Graph, planner: Planner, members: Sequence[JaxprEqn]) -> Pro
                 if not key or key not in known:
                     known[key] = body.new_input(inner.aval, Fact())
                 values[inner], own[known[key]] = known[key], atom
-        body.replay(loop.body.eqns, values)
+        body.replay(map(loop.moved_out, loop.body.eqns), values)
         outputs = [values[x] if isinstance(x, Var) else x for x in loop.body.outputs]
         carried.update(zip(eqn.outvars[: len(loop.carries)], outputs))
         stored.update(zip(loop.ys, outputs[len(loop.carries) :]))
     body.set_outputs([*carried.values(), *stored.values()])
     results: dict[Var, Atom] = dict(
-        zip([*carried, *stored], add_scan(graph, first, body, **inputs))
+        zip([*carried, *stored], add_scan(graph, unscoped(first), body, **inputs))
     )
     results |= {y: in_step(graph.source(y), results[y]) for y in stored}
     # A processor may run two loops side by side, on two threads.

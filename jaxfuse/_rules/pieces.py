@@ -17,7 +17,7 @@ from jaxfuse._base.sequences import with_item
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, entries, shape
-from jaxfuse._graph.graph import Fact, Graph
+from jaxfuse._graph.graph import Fact, Graph, unscoped
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
 
@@ -57,7 +57,8 @@ def _bytes(value: Atom) -> int:
 def _chain(graph: Graph, last: JaxprEqn, huge: Atom, axis: int) -> Chain | None:
     """All that makes the huge operand of `last` from smaller values, cut along a result's axis."""
     size = shape(last.outvars[0])[axis]
-    counts = (n for n in range(2, size + 1) if size % n == 0 and _bytes(huge) <= n * PIECE_BYTES)
+    most = size if isinstance(size, int) else 0
+    counts = (n for n in range(2, most + 1) if size % n == 0 and _bytes(huge) <= n * PIECE_BYTES)
     count = next(counts, None)
 
     def enters(eqn: JaxprEqn) -> bool:
@@ -91,7 +92,12 @@ def _propose(graph: Graph, planner: Planner, chain: Chain, members: Sequence[Jax
     operands = (graph.current(value) for value, _ in inputs)
     static = {"piece": piece.to_jaxpr(), "axes": tuple(axis for _, axis in inputs)}
     (result,) = splice(
-        Builder(graph, last), _in_pieces, *operands, axis=axis, count=chain.pieces, **static
+        Builder(graph, unscoped(last)),
+        _in_pieces,
+        *operands,
+        axis=axis,
+        count=chain.pieces,
+        **static,
     )
     credit = {"mapped_byte": _bytes(chain.huge) / graph.runs}
     others = [eqn for eqn in chain.region if eqn not in members]

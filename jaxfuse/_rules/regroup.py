@@ -18,6 +18,7 @@ from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.pinning import written_precision
 from jaxfuse._graph.sharding import axis_labels
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import brackets
@@ -40,7 +41,8 @@ class Chain(NamedTuple):
     # Of `second . other`.
     middle: Labels
     result: Labels
-    precision: Any
+    # Of the written bracket, and of the dot that takes it in.
+    precisions: tuple[Any, Any]
 
 
 class Product(NamedTuple):
@@ -92,7 +94,7 @@ def _is_plain(graph: Graph, eqn: JaxprEqn, like: JaxprEqn) -> bool:
     return (
         dtype in (jnp.float32, jnp.float64)
         and all(aval(x).dtype == dtype for x in values)
-        and (eqn.ctx, eqn.params["precision"]) == (like.ctx, like.params["precision"])
+        and (eqn.ctx, written_precision(eqn)) == (like.ctx, written_precision(like))
         and Contraction.of(eqn).is_symmetric
         and can_splice(graph, values)
     )
@@ -118,12 +120,12 @@ def _forms(graph: Graph, product: Product, user: JaxprEqn) -> list[tuple[int, Ch
     other, result = numbered("user", outside[1 - side]), numbered("user", outside[2])
     operands = [*product.dot.invars, user.invars[1 - side]]
     sizes = {n: size for own, x in zip((a, b, other), operands) for n, size in zip(own, shape(x))}
-    forms = []
+    forms, precisions = [], (product.dot.params["precision"], user.params["precision"])
     for first, second, order in (a, b, (0, 1, 2)), (b, a, (1, 0, 2)):
         # The larger operand leads, so that a backward pass shares the forward pass's product.
         pair = sorted((other, second), key=lambda own: -math.prod(sizes[n] for n in own))
         middle = tuple(n for n in dict.fromkeys(sum(pair, ())) if n in {*first, *result})
-        chain = Chain(first, second, inner, other, middle, result, user.params["precision"])
+        chain = Chain(first, second, inner, other, middle, result, precisions)
         dots = {*second, *other}, {*first, *middle}
         cost = sum(math.prod(sizes[n] for n in axes) for axes in dots)
         forms.append((cost, chain, [operands[index] for index in order]))
@@ -153,20 +155,29 @@ def _regrouped(
 ) -> jax.Array:
     first, second, other, *rest = values
     scale, base = map(dict(zip(names, rest)).get, ("scale", "base"))
-    contract = functools.partial(_contract, precision=chain.precision)
-
-    def scaled(x: jax.Array) -> jax.Array:
-        return x if scale is None else lax.mul(x, scale)
+    contract = functools.partial(_contract, precision=chain.precisions[1])
 
     def as_written() -> jax.Array:
-        inner = scaled(contract(first, chain.first, second, chain.second, chain.inner))
+        inner = _contract(
+            first, chain.first, second, chain.second, chain.inner, chain.precisions[0]
+        )
+        inner = inner if scale is None else lax.mul(inner, scale)
         inner = inner if base is None else lax.add(base, inner)
         return contract(other, chain.other, inner, chain.inner, chain.result)
 
     others, middles, results = ((PROBE, *x) for x in (chain.other, chain.middle, chain.result))
+
+    def outer(x: jax.Array) -> jax.Array:
+        if scale is None:
+            return contract(x, middles, first, chain.first, results)
+        # Up before the dot and down after it, so that nothing underflows and is then enlarged.
+        up = lax.max(lax.abs(scale), lax.full_like(scale, 1))
+        product = contract(lax.mul(x, up), middles, first, chain.first, results)
+        return lax.mul(product, lax.div(scale, up))
+
     moved = brackets.Moved(
         inner=lambda x: contract(x, others, second, chain.second, middles),
-        outer=lambda x: scaled(contract(x, middles, first, chain.first, results)),
+        outer=outer,
         base=None if base is None else lambda x: contract(x, others, base, chain.inner, results),
         kept={a: chain.middle.index(n) for a, n in enumerate(chain.other) if n in chain.middle},
         sides=[

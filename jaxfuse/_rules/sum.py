@@ -10,7 +10,7 @@ from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction, Operand
-from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._rules import joining
 from jaxfuse._rules.terms import SUMS, Sum, Term, read_sum, runs, write_sum
 
@@ -54,6 +54,7 @@ class _Merger:
     def _propose(self, members: Sequence[JaxprEqn]) -> Proposal:
         build, (result,) = Builder(self.graph, members[0]), self.root.outvars
         joined = [self.by_dot[eqn] for eqn in members]
+        refuse_differences(self.planner, joined)
         taken = set(members)
         places = [i for i, term in enumerate(self.terms) if term.op and term.op.eqn in taken]
         if len({term.negative for term in joined}) == 1:
@@ -69,6 +70,12 @@ class _Merger:
         total = write_sum(Builder(self.graph, self.root), terms, aval(result).dtype)
         steps = [eqn for term in joined for eqn in term.steps]
         return Proposal({result: total}, [*self.additions[: len(self.terms)], *steps])
+
+
+def refuse_differences(planner: Planner, terms: Sequence[Term]) -> None:
+    """Apart, equal dots round alike, and their difference is exact."""
+    if not planner.options.forced and len({term.negative for term in terms}) > 1:
+        raise Refusal("One is subtracted from another, and they may be there to cancel.")
 
 
 def signed(build: Builder, planner: Planner, term: Term, negative: bool) -> list[Operand]:

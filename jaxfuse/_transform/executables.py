@@ -60,6 +60,8 @@ def compiled(
         function = _jitted(program, apart(options), name, values, fixed)
         kept[key] = found = _Executable(function, fixed)
     varying = [x for place, x in enumerate(values) if place not in found.fixed]
+    # Explicitly, which a transfer guard allows.
+    varying = [x if isinstance(x, jax.Array | jax.Ref) else jax.device_put(x) for x in varying]
     return functools.partial(found.function, *varying) if varying else found.function
 
 

@@ -12,15 +12,15 @@ import jax
 import numpy as np
 from jax.extend import core
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Jaxpr, name_of
-from jaxfuse._engine.program import Program
+from jaxfuse._base.compat import Jaxpr
 from jaxfuse._transform import plain_values, statics
 
 # New at every trace, and of no effect on a program that is only run.
-_RULES_OF_DERIVATIVES = {
+_RULES = {
     "custom_jvp_call": ("jvp_jaxpr_fun",),
     "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
     "remat2": ("policy",),
+    "custom_vmap_call": ("rule",),
 }
 
 
@@ -85,7 +85,7 @@ def _of_jaxpr(jaxpr: Jaxpr, with_literals: bool) -> Hashable:
 
     parts = [tuple(var.aval for var in inputs), *map(of_value, getattr(jaxpr, "consts", ()))]
     for eqn in body.eqns:
-        skipped = _RULES_OF_DERIVATIVES.get(name_of(eqn), ())
+        skipped = _RULES.get(eqn.primitive.name, ())
         params = tuple((k, _of_parameter(x)) for k, x in eqn.params.items() if k not in skipped)
         parts.append((eqn.primitive, eqn.ctx, params, *map(operand, eqn.invars)))
         numbers.update({var: len(numbers) + i for i, var in enumerate(eqn.outvars)})
@@ -99,13 +99,14 @@ def _of_parameter(value: Any) -> Hashable:
         return tuple(map(_of_parameter, value))
     if isinstance(value, float | complex | np.ndarray | np.generic):
         return of_value(value)
-    if isinstance(value, Program):
-        # Its equation has the jaxpr too.
-        return value.bucketed
     if isinstance(compat.opened(value), core.Jaxpr):
         if value not in _of_bodies:
             _of_bodies[value] = _of_jaxpr(value, with_literals=True)
         return _of_bodies[value]
+    if _is_jaxs_dataclass(value) and not callable(value):
+        # Such as Pallas's, which hold jaxprs.
+        fields = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        return type(value), *map(_of_parameter, fields)
     return value if statics.is_hashable(value) and not callable(value) else _Object(value)
 
 
@@ -125,13 +126,17 @@ def _alike(a: Any, b: Any, is_jaxs: bool) -> bool:
         return _alike(
             (a.func, a.args, *a.keywords.items()), (b.func, b.args, *b.keywords.items()), False
         )
-    if type(a).__module__.startswith("jax.") and dataclasses.is_dataclass(a):
+    if _is_jaxs_dataclass(a):
         names = [field.name for field in dataclasses.fields(a)]
         return all(_alike(getattr(a, name), getattr(b, name), True) for name in names)
     if isinstance(a, types.MethodType | types.BuiltinMethodType | jax.tree_util.PyTreeDef):
         return a == b
     key = plain_values.key_of(a)
     return key is not None and key == plain_values.key_of(b)
+
+
+def _is_jaxs_dataclass(value: Any) -> bool:
+    return type(value).__module__.startswith("jax.") and dataclasses.is_dataclass(value)
 
 
 def _held(fn: types.FunctionType) -> tuple[Any, ...]:

@@ -55,11 +55,10 @@ def lower(
             jaxpr = program.source
             if not _suspended.get():
                 known = setting.from_lowering(program, options, context, args)
-                if known not in program.outcomes or options.policy == "measure":
-                    program.outcomes[known] = optimise(program, options, known, bool(tell))
-                jaxpr = program.outcomes[known].jaxpr
+                outcome = optimise(program, options, known, explaining=bool(tell))
+                jaxpr = outcome.jaxpr
                 if tell:
-                    tell(known, program.outcomes[known])
+                    tell(known, outcome)
             with compat.undone_on_failure(context):
                 if program.has_state:
                     return _by_tracing(context, jaxpr, args)

@@ -4,11 +4,12 @@ The rule: a trace is used again only for arrays of the same types beside equal p
 other call traces the function anew, and an equal program is not compiled again.
 """
 
+import contextlib
 import functools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -71,7 +72,8 @@ class Caller:
         key = self._key(leaves, tree)
         if (trace := executables.kept_for(self._options).get(key)) is not None:
             return trace.run(leaves, situation, is_worth_a_jit=True)
-        return self._call(args, kwargs, key)
+        with _explaining_leaks():
+            return self._call(args, kwargs, key)
 
     def _call(self, args: Any, kwargs: Any, key: Hashable | None) -> Any:
         """Trace anew, and keep the trace if there is a `key`."""
@@ -138,7 +140,7 @@ class _Trace:
     def __init__(
         self, fn: Function, options: Options, args: Any, kwargs: Any, holds_still: bool
     ) -> None:
-        self._name, self._options, self._holds_still = arguments.name_of(fn), options, holds_still
+        self._name, self._options = arguments.name_of(fn), options
         leaves = jax.tree.leaves((args, kwargs))
         self._places = [i for i, leaf in enumerate(leaves) if statics.is_traced(leaf)]
         found = []
@@ -159,6 +161,7 @@ class _Trace:
             traced = jax.make_jaxpr(traceable)(*map(statics.only_arrays, args), **by_name)
         paths, self._bucketed, self._outline = found
         self.source, self._constants = compat.constants_as_inputs(traced.jaxpr), traced.consts
+        self._holds_still = holds_still or not _are_on_the_same_devices([*self._constants, *leaves])
         self._paths = [None] * len(self._constants) + paths
         has_tracers = any(isinstance(x, jax.core.Tracer) for x in self._constants)
         self.is_reusable = self._outline.is_reusable and not has_tracers
@@ -190,6 +193,27 @@ class _Trace:
     def _stage(self, options: Options) -> Function:
         source, constants, rest = self.source, self._constants, (self._paths, self._bucketed)
         return lambda *arrays: call_program(source, [*constants, *arrays], options, *rest)
+
+
+@contextlib.contextmanager
+def _explaining_leaks() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.UnexpectedTracerError as error:
+        error.add_note(
+            "With no jit of its own, a decorated function is traced again whenever an argument "
+            "could have changed, and an earlier trace seems to have stored an array. Return it "
+            "instead, or fill a cache inside `with jax.ensure_compile_time_eval():`."
+        )
+        raise
+
+
+def _are_on_the_same_devices(arrays: Sequence[Any]) -> bool:
+    """`jit` asks that of its arguments, but not of its constants."""
+    concrete = (
+        x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    )
+    return len({frozenset(x.devices()) for x in concrete if x.committed}) <= 1
 
 
 def _are_arrays(leaves: Sequence[Any]) -> bool:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxfuse._base.jitted import is_jitted
+from jaxfuse._transform.statics import is_hashable
 
 _ATOMS = frozenset({int, bool, str, bytes, range, types.NoneType, types.EllipsisType})
 _FIXED = np.dtype, np.ufunc, jnp.ufunc, jax.Device, jax.P, jax.sharding.Sharding, jax.sharding.Mesh
@@ -27,12 +28,20 @@ class _NotPlain(Exception):
 def key_of(value: Any) -> Hashable | None:
     """Equal only for values that a function cannot tell apart. None if `value` is not plain."""
     try:
-        return _key(value)
+        return _key(value, ())
     except (_NotPlain, RecursionError):
         return None
 
 
-def _key(value: Any) -> Hashable:
+def is_frozen(value: Any) -> bool:
+    """Whether a plain value cannot be changed either."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return is_hashable(value)
+    instance: Any = value
+    return instance.__dataclass_params__.frozen and is_hashable(value)
+
+
+def _key(value: Any, holders: tuple[int, ...]) -> Hashable:
     kind = type(value)
     if kind in _ATOMS:
         return kind, value
@@ -41,8 +50,10 @@ def _key(value: Any) -> Hashable:
         return kind, repr(value)
     if isinstance(value, _FIXED) or is_jitted(value):
         return kind, value
-    label, parts = _opened(value)
-    return kind, label, *map(_key, parts)
+    if id(value) in holders:
+        return holders.index(id(value))
+    (label, parts), holders = _opened(value), (*holders, id(value))
+    return kind, label, *[_key(part, holders) for part in parts]
 
 
 def _opened(value: Any) -> tuple[Hashable, Iterable[Any]]:
@@ -59,7 +70,7 @@ def _opened(value: Any) -> tuple[Hashable, Iterable[Any]]:
     if isinstance(value, types.FunctionType):
         return value, _held_by_function(value)
     if isinstance(value, jax.custom_jvp | jax.custom_vjp):
-        return value, [value.fun]
+        return value, [getattr(value, name, None) for name in ("fun", "jvp", "fwd", "bwd")]
     if isinstance(value, types.MethodType):
         return value.__func__, [value.__self__]
     if isinstance(value, functools.partial):
@@ -68,7 +79,8 @@ def _opened(value: Any) -> tuple[Hashable, Iterable[Any]]:
         return value, () if isinstance(value.__self__, types.ModuleType) else [value.__self__]
     if isinstance(value, type):
         # Any other class may be a namespace of settings.
-        if dataclasses.is_dataclass(value) or _package(value.__module__) in _FIXED_PACKAGES:
+        is_layer = dataclasses.is_dataclass(value) and "__call__" in dir(value)
+        if is_layer or _package(value.__module__) in _FIXED_PACKAGES:
             return value, ()
     elif dataclasses.is_dataclass(value):
         return _opened_dataclass(value)

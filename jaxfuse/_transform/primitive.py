@@ -29,8 +29,12 @@ from jaxfuse._transform import lowering, marked_jit, refs
 class _Call(core.Primitive):
     multiple_results = True
 
+    def is_high(self, *_: Any, **__: Any) -> bool:
+        """We expand the program ourselves, once it has been transformed."""
+        return False
+
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
-        program, options, kind = params["program"], params["options"], compat.trace_kind(trace)
+        program, options, kind = program_in(params), params["options"], compat.trace_kind(trace)
         if kind == "plain":
             return super().bind_with_trace(trace, args, avals, params)
         if kind != "stranger" and not program.has_state:
@@ -54,14 +58,15 @@ compat.NAMES.update({call_p: OUR_CALL, derived_p: DERIVED_CALL})
 
 
 def params_for(program: Program, options: Options) -> dict[str, Any]:
-    """`jaxpr` is for readers of a trace."""
-    return {"jaxpr": compat.closed(program.low.source), "program": program, "options": options}
+    """Not the `Program` itself: JAX's caches let go of a jaxpr, but not of an object with one."""
+    about = {"paths": program.paths, "bucketed": program.bucketed, "options": options}
+    return {"jaxpr": compat.closed(program.source), **about}
 
 
 def program_in(params: dict[str, Any]) -> Program:
     """The program that an equation of either primitive carries."""
-    if "program" in params:
-        return params["program"]
+    if "paths" in params:
+        return Program(compat.opened(params["jaxpr"]), params["paths"], params["bucketed"])
     return Program(compat.with_constants_held(params["call_jaxpr"]), bucketed=params["bucketed"])
 
 
@@ -142,7 +147,8 @@ def _sets_layout(eqn: core.JaxprEqn) -> bool:
     return name_of(eqn) == "relayout" or (is_constraint and eqn.params["layout"] is not None)
 
 
-def _abstract_eval(*_: Any, program: Program, **__: Any) -> Any:
+def _abstract_eval(*_: Any, **params: Any) -> Any:
+    program = program_in(params)
     return [var.aval for var in program.source.outvars], program.outer_effects
 
 

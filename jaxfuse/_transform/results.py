@@ -24,7 +24,7 @@ class Outline:
             if plain_values.key_of(leaf) is None:
                 self.is_reusable = False
                 _refuse_tracers(name, *pairs[index])
-            self.is_reusable &= statics.is_hashable(leaf)
+            self.is_reusable &= plain_values.is_frozen(leaf)
 
     def around(self, arrays: list[Any]) -> Any:
         for index, leaf in self._others.items():

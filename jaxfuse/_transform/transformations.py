@@ -15,7 +15,6 @@ from jax.extend.core.primitives import jit_p
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 from jaxfuse._base import compat, failure
-from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import for_derivatives
 from jaxfuse._transform import executables
@@ -52,7 +51,7 @@ def _traced_like_jit(rules: dict[Any, Callable[..., Any]], *args: Any, **params:
 
 
 def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
-    program, options = params["program"], params["options"]
+    program, options = program_in(params), params["options"]
     unknown = [tracer for tracer in tracers if not tracer.is_known()]
     if not unknown:
         return trace.default_process_primitive(call_p, tracers, params)
@@ -70,7 +69,8 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
     return _filled(results, trace.default_process_primitive(call_p, [*residuals, *unknown], later))
 
 
-def _transpose(cotangents: Any, *args: Any, program: Program, options: Options, **_: Any) -> Any:
+def _transpose(cotangents: Any, *args: Any, **params: Any) -> Any:
+    program, options = program_in(params), params["options"]
     # A zero cotangent must stay symbolic: multiplied out, it would turn an infinity into NaN.
     nonzero = [type(cotangent) is not ad.Zero for cotangent in cotangents]
     source, used = pe.dce_jaxpr(program.source, nonzero)
@@ -93,7 +93,7 @@ def _transpose(cotangents: Any, *args: Any, program: Program, options: Options, 
 def _like_jit(rules: dict[Any, Callable[..., Any]], *args: Any) -> Any:
     """Apply one of `jit`'s rules from equation to equations."""
     *others, eqn = args
-    program, options = eqn.params["program"], eqn.params["options"]
+    program, options = program_in(eqn.params), eqn.params["options"]
     as_jit = eqn.replace(primitive=jit_p, params=compat.jit_params(program.source))
 
     def ours(result: Any) -> Any:

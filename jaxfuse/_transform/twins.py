@@ -20,15 +20,14 @@ OPTIONS_ATTRIBUTE = "_jaxfuse_options"
 class _Merging:
     """What a twin compiles in place of a function.
 
-    JAX's caches go by this object, so there is one for each function, for as long as that lives.
-    It must therefore not keep the function alive. Each twin does that.
+    JAX's caches go by this object, and a script may jit one function again and again. So under the
+    command there is one for as long as the function lives, which only the twins keep alive.
     """
 
     __slots__ = ("__weakref__", "_fn", "_options", "_static")
 
     def __init__(self, fn: Function, options: Options, static: dict[str, Any]) -> None:
-        self._fn: Callable[[], Any] = weakref.ref(fn)
-        self._options, self._static = options, static
+        self.__setstate__((fn, options, static))
 
     @property
     def __wrapped__(self) -> Function:
@@ -55,13 +54,17 @@ class _Merging:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         fn, self._options, self._static = state
-        self._fn = lambda: fn
+        self._fn: Callable[[], Any] = weakref.ref(fn) if self._options.watch else lambda: fn
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn, options, call = self._fn(), self._options, None
         if not (jax.config.jax_disable_jit or disabled()):
             with failure.survivable(options):
-                from jaxfuse._transform.transformations import call
+                from jaxfuse._base.compat import situation
+                from jaxfuse._transform import transformations
+
+                # JAX calls this outside a trace only to find the operation that made a NaN.
+                call = None if situation() == "eager" else transformations.call
         if call is None:
             return fn(*args, **kwargs)
         named = arguments.by_name(fn, args, kwargs)
@@ -101,7 +104,7 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
     fn = replace(undecorated(fn))
     static = {name: jit_options[name] for name in ("static_argnums", "static_argnames")}
     try:
-        known = _merging.setdefault(fn, {})
+        known = _merging.setdefault(fn, {}) if options.watch else {}
     except TypeError:
         # JAX cannot remember such a function either, and says so when it is called.
         return jitted

@@ -141,16 +141,12 @@ def partially_evaluate(
     return [out.get_known() for out in outputs], list(residuals), constants_as_inputs(rest)
 
 
-def count_eqns(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool], as_written: bool = False) -> int:
+def count_eqns(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool]) -> int:
     """How many equations match, at any depth. A body counts once for each place that calls it."""
-
-    def bodies(eqn: JaxprEqn) -> Iterable[Jaxpr]:
-        program = getattr(eqn.params.get("program"), "low", None) if as_written else None
-        return core.jaxprs_in_params(eqn.params) if program is None else [program.source]
 
     @functools.cache
     def count(jaxpr: Jaxpr) -> int:
-        inner = (count(body) for eqn in jaxpr.eqns for body in bodies(eqn))
+        inner = (count(body) for eqn in jaxpr.eqns for body in core.jaxprs_in_params(eqn.params))
         return sum(map(matches, jaxpr.eqns)) + sum(inner)
 
     return count(opened(jaxpr))
