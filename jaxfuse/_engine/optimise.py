@@ -93,9 +93,8 @@ def _for_one_platform(
             return _undone(program, groups, reason, notes), False
         seconds = sum(planner.seconds(jaxpr) for planner, jaxpr in plans if explaining)
         is_in_doubt = not options.forced and any(planner.doubts_memory for planner, _ in plans)
-        return Outcome(
-            dispatch.choose_when_run(program, plans), groups, notes, seconds
-        ), is_in_doubt
+        jaxpr = dispatch.choose_when_run(program, plans)
+        return Outcome(jaxpr, groups, notes, seconds), is_in_doubt
 
     # An array of a symbolic size is never known to be small.
     is_symbolic = _is_symbolic(program) and not options.forced
