@@ -154,12 +154,14 @@ def test_a_step_count_may_seed_dropout_and_be_logged(around, compilations):
     assert_same(got, wanted)
 
 
-def test_a_function_that_is_traced_at_every_call_says_so_once():
+def test_a_function_that_is_traced_at_every_call_says_so_once(compilations):
     fused = fuse(lambda step, x: x @ x)
     with pytest.warns(RuntimeWarning, match="100 times.*put jax.jit") as caught:
         for step in range(300):
             fused(step, X)
     assert [warning.filename for warning in caught] == [__file__]
+    # Its traces must not push its program out of the cache.
+    assert len(compilations) == 1
 
 
 def test_an_array_that_a_trace_stores_is_refused_with_a_remedy():

@@ -57,8 +57,9 @@ def compiled(
     fixed = {place: fingerprints.of_value(values[place]) for place in places}
     if found is None or found.fixed != fixed:
         fixed = {place: x for place, x in fixed.items() if found is None or found.fixed[place] == x}
-        function = _jitted(program, apart(options), name, values, fixed)
-        kept[key] = found = _Executable(function, fixed)
+        found = _Executable(_jitted(program, apart(options), name, values, fixed), fixed)
+    # Also when it was there, or the traces of a step count would push it out.
+    kept[key] = found
     varying = [x for place, x in enumerate(values) if place not in found.fixed]
     # Explicitly, which a transfer guard allows.
     varying = [x if isinstance(x, jax.Array | jax.Ref) else jax.device_put(x) for x in varying]
