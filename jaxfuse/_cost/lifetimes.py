@@ -82,7 +82,7 @@ class Lifetimes:
                 if VERSION < (0, 11) and len(shape(new)) > len(shape(old)) and 1 in shape(old):
                     # XLA may copy the steps' values, only to put an axis of size 1 elsewhere.
                     made = self.level(graph, graph.producer(new))
-                    spans.append(Span(graph, new, _width(new), made, made))
+                    spans.append(Span(graph, new, width_of(new), made, made))
             needed_until[new] = max(needed_until[new], until)
 
         dropped = (x for eqn in members for x in eqn.outvars if x not in proposal.replacements)
@@ -101,7 +101,7 @@ class Lifetimes:
                 ]
                 is_hoisted = graph.reuse_of(eqn.invars) > 1
                 first, last = (0, 0) if is_hoisted else (min(level, fed_at), until)
-                spans += [Span(graph, var, _width(var), first, last, is_hoisted) for var in own]
+                spans += [Span(graph, var, width_of(var), first, last, is_hoisted) for var in own]
             for x in (x for x in eqn.invars if isinstance(x, Var)):
                 is_read_once = _stores(eqn) and name not in _RENAMING
                 needed_until[x] = max(needed_until[x], level if is_read_once else until)
@@ -110,7 +110,7 @@ class Lifetimes:
             for x in Contraction.of(eqn).operands if name in CONTRACTIONS else ():
                 if isinstance(x.value, Var) and x.value not in as_before and _is_copied(graph, x):
                     made = self.level(graph, graph.producer(x.value))
-                    spans.append(Span(graph, x.value, _width(x.value), made, level))
+                    spans.append(Span(graph, x.value, width_of(x.value), made, level))
         spans += () if proposal.loop else self._no_longer_fused(graph, members, added)
         return [*spans, *self._kept_longer(graph, members, proposal, needed_until)]
 
@@ -131,7 +131,7 @@ class Lifetimes:
                     is_thinned and not graph.is_given(way_back(graph, x)[0])
                 ):
                     first, last = self.level(graph, maker), self.level(graph, eqn)
-                    yield Span(graph, x, _width(x), first, last)
+                    yield Span(graph, x, width_of(x), first, last)
 
     def _kept_longer(
         self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal, until: dict[Atom, int]
@@ -150,18 +150,18 @@ class Lifetimes:
                     yield Span(graph, x, aval(x).dtype.itemsize, before + 1, last)
             elif proposal.loop and x in proposal.loop.histories:
                 level = self.level(graph, proposal.loop.eqn)
-                yield Span(graph, x, _width(x), level, max(level + 1, last))
+                yield Span(graph, x, width_of(x), level, max(level + 1, last))
 
     def _freed(self, graph: Graph, old: Var, is_cut: bool) -> list[Span]:
         """For a moment, a piece of a split that gets copied out is there beside the whole."""
         if old in self._hoisted:
-            return [self._hoisted[old]._replace(bytes=-_width(old))]
+            return [self._hoisted[old]._replace(bytes=-width_of(old))]
         eqn = graph.producer(old)
         if eqn is None or not _stores(eqn) or is_only_reduced(graph, old):
             return []
         is_fused = all(user and name_of(user) in ELEMENTWISE for user in graph.users.get(old, ()))
         first = self.level(graph, eqn) + 2 * (is_cut and not is_fused)
-        return [Span(graph, old, -_width(old), first, self._last_use(graph, old))]
+        return [Span(graph, old, -width_of(old), first, self._last_use(graph, old))]
 
     def _last_use(self, graph: Graph, value: Atom) -> int:
         users = graph.users.get(value, ()) if isinstance(value, Var) else ()
@@ -182,7 +182,7 @@ def _is_thin(eqn: JaxprEqn) -> bool:
     return any(isinstance(side, int) and side < TILE for side in sides)
 
 
-def _width(value: Atom) -> int:
+def width_of(value: Atom) -> int:
     return max(aval(value).dtype.itemsize, WORKING_BYTES)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval
-from jaxfuse._cost.lifetimes import WORKING_BYTES, Span
+from jaxfuse._cost.lifetimes import WORKING_BYTES, Span, width_of
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._cost.work import Meter
 from jaxfuse._graph.builder import entries
@@ -28,7 +28,7 @@ def bytes_at_stake(meter: Meter) -> int:
         for x in (*eqn.invars, *eqn.outvars):
             if not isinstance(x, Var) or not hasattr(aval(x), "dtype"):
                 continue
-            size = meter.elements(x) * _width(x)
+            size = meter.elements(x) * width_of(x)
             if size < LEAST_BYTES or _is_read_in_place(graph, eqn, x):
                 continue
             if eqn not in graph.as_written:
@@ -42,7 +42,7 @@ def unpacked_bytes(graph: Graph) -> float:
     """The worst for packed weights as written: each is cut out, and then widened or turned."""
     cut = {eqn.invars[0] for eqn in graph.eqns if is_unpacking(eqn)}
     stacked = {x for eqn in graph.eqns if is_restacking(eqn) for x in eqn.invars}
-    return 2.0 * sum(entries(x) * _width(x) for x in graph.inputs if x in cut or x in stacked)
+    return 2.0 * sum(entries(x) * width_of(x) for x in graph.inputs if x in cut or x in stacked)
 
 
 class Stakes:
@@ -66,9 +66,9 @@ class Stakes:
         made = before or [x for eqn in graph.eqns for x in eqn.outvars if _may_be_large(x)]
         largest = sorted([*large, *made], key=_most_bytes)[-1:]
         return [
-            *(Span(graph, x, _width(x), 0, 0, True) for x in large),
-            *(Span(graph, x, -_width(x), 0, 0, True) for x in before),
-            *(Span(graph, x, _width(x), 0, 0, True) for x in largest),
+            *(Span(graph, x, width_of(x), 0, 0, True) for x in large),
+            *(Span(graph, x, -width_of(x), 0, 0, True) for x in before),
+            *(Span(graph, x, width_of(x), 0, 0, True) for x in largest),
             *(span for span in guessed if not _may_be_large(span.like)),
         ]
 
@@ -79,12 +79,8 @@ class Stakes:
             self._largest[graph] = large[-1]
 
 
-def _width(x: Atom) -> int:
-    return max(aval(x).dtype.itemsize, WORKING_BYTES)
-
-
 def _most_bytes(x: Atom) -> int:
-    return entries(x, symbolic=LEAST_BYTES) * _width(x)
+    return entries(x, symbolic=LEAST_BYTES) * width_of(x)
 
 
 def _may_be_large(x: Atom) -> bool:

@@ -17,7 +17,7 @@ def with_each_eqn(
     copies: dict[Jaxpr, Jaxpr] = {}
 
     def changed(value: Any) -> Any:
-        if type(value) is tuple and any(isinstance(compat.opened(x), core.Jaxpr) for x in value):
+        if type(value) is tuple:
             return tuple(map(changed, value))
         if not isinstance(compat.opened(value), core.Jaxpr):
             return value

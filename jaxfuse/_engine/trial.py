@@ -56,7 +56,7 @@ def compiling_obstacle(program: Program, options: Options, setting: Setting) -> 
     types = [var.aval for var in (*source.invars, *source.outvars)]
     if any(jax.export.is_symbolic_dim(dim) for value in types for dim in value.shape):
         return "it has symbolic sizes"
-    if any(hasattr(value, "inner_aval") for value in types):
+    if any(map(compat.is_ref, (*source.invars, *source.outvars))):
         return "it takes refs"
     names_an_axis = not all(compat.observable([effect]) for effect in source.effects)
     if names_an_axis or any(value.sharding.mesh.manual_axes for value in types):

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
+import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Literal, Primitive
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, Shape, Spec, aval
 from jaxfuse._base.sequences import inserted, with_item
@@ -26,6 +28,12 @@ def entries(atom: Atom, symbolic: int = 0) -> int:
 def is_on_device(atom: Atom) -> bool:
     """As opposed to the host's memory, where a program may offload arrays."""
     return getattr(atom.aval, "memory_space", jax.memory.Space.Device) == jax.memory.Space.Device
+
+
+def zero_for(like: Atom) -> Literal:
+    """A scalar of the same type."""
+    dtype = aval(like).dtype
+    return Literal(np.zeros((), dtype), jax.core.ShapedArray((), dtype))
 
 
 def named_sharding(like: Atom, spec: Spec) -> Any:

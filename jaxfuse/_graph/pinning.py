@@ -2,12 +2,12 @@
 
 import contextlib
 
-import jax.core
+import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import aval, name_of
-from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.builder import Builder, shape, zero_for
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph, Refusal
 
@@ -74,10 +74,8 @@ def crop_first(graph: Graph, eqn: JaxprEqn) -> None:
             extra = max(0, 1 - low - size) if isinstance(size, int) else 0
             crops[axis], padding[index] = (low, extra, 0), (0, high - extra)
     if any(map(any, crops)):
-        dtype = aval(image).dtype
-        zero = Literal(np.zeros((), dtype), jax.core.ShapedArray((), dtype))
         with contextlib.suppress(Refusal):
             eqn.invars[0] = Builder(graph, eqn).emit(
-                lax.pad_p, image, zero, padding_config=tuple(crops)
+                lax.pad_p, image, zero_for(image), padding_config=tuple(crops)
             )
             eqn.params = eqn.params | {"padding": tuple(padding)}

@@ -9,6 +9,7 @@ import jax
 import jax.core
 from jaxfuse._packing import move, ties
 from jaxfuse._packing.layout import Pack
+from jaxfuse._transform.statics import is_concrete
 
 
 class Release:
@@ -68,9 +69,7 @@ class Release:
 
 
 def _is_deleted(leaf: Any) -> bool:
-    return (
-        isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted()
-    )
+    return is_concrete(leaf) and leaf.is_deleted()
 
 
 def _refilled(tree: Any, new: Mapping[int, Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.core
 from jaxfuse._packing.layout import Pack
+from jaxfuse._transform.statics import is_concrete
 
 REASON = "It is the same array as another leaf, and is stored only once."
 
@@ -26,7 +27,7 @@ def identities(arrays: Mapping[str, Any]) -> dict[str, int]:
 
 def buffers(array: Any) -> tuple[Hashable, ...]:
     """Where a JAX array lies. `device_put` makes two arrays of one, in the same place."""
-    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+    if not is_concrete(array):
         return ()
     shards = array.addressable_shards if array.size and not array.is_deleted() else ()
     return tuple((shard.device, shard.data.unsafe_buffer_pointer()) for shard in shards)

@@ -7,19 +7,16 @@ every call, or walks down column by column.
 import math
 from collections.abc import Sequence
 
-import jax
-import jax.core
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._cost.planner import Planner
 from jaxfuse._cost.proposal import Proposal
 from jaxfuse._cost.widening import widened_weight
 from jaxfuse._cost.work import TILE
-from jaxfuse._graph.builder import Builder, entries, shape
+from jaxfuse._graph.builder import Builder, entries, shape, zero_for
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.load import FUSED_DEPTH
@@ -111,8 +108,7 @@ def _is_free_to_turn(graph: Graph, op: Contraction) -> bool:
 def _pad_rows(build: Builder, x: Atom, count: int) -> Atom:
     """Add rows of zeros to a matrix, or with a negative `count`, drop its last rows."""
     if count > 0:
-        zero = Literal(np.zeros((), aval(x).dtype), jax.core.ShapedArray((), aval(x).dtype))
-        zeros = build.broadcast(zero, (count, shape(x)[1]))
+        zeros = build.broadcast(zero_for(x), (count, shape(x)[1]))
         return build.emit(lax.concatenate_p, x, zeros, dimension=0)
     limits = {"start_indices": (0, 0), "limit_indices": (shape(x)[0] + count, shape(x)[1])}
     return build.emit(lax.slice_p, x, strides=None, **limits) if count else x

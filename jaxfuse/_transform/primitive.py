@@ -34,9 +34,9 @@ class _Call(core.Primitive):
         return False
 
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
-        program, options, kind = program_in(params), params["options"], compat.trace_kind(trace)
-        if kind == "plain":
+        if (kind := compat.trace_kind(trace)) == "plain":
             return super().bind_with_trace(trace, args, avals, params)
+        program, options = program_in(params), params["options"]
         if kind != "stranger" and not program.has_state:
             if kind == "derives" and compat.register_call_rules:
                 carried = {
@@ -112,7 +112,7 @@ def _staged(
     """All that may fail is done here, so that what is returned can run exactly once."""
     if obstacle(source) or not (source.is_high or compat.contains(source, is_contraction)):
         return lambda: compat.evaluate(source, *operands)
-    if any(map(refs.is_ref, source.invars)) and not options.watch:
+    if any(map(compat.is_ref, source.invars)) and not options.watch:
         by_id = {id(x): path for x, path in zip(operands, paths) if path}
         own = dataclasses.replace(options, memory_share=1 / max(1, refs.count_merged(source)))
         merge = functools.partial(call, options=own, paths=by_id, bucketed=bucketed)

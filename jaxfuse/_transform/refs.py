@@ -7,12 +7,8 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, Jaxpr
+from jaxfuse._base.compat import Jaxpr, is_ref
 from jaxfuse._graph.primitives import is_contraction
-
-
-def is_ref(atom: Atom) -> bool:
-    return hasattr(atom.aval, "inner_aval")
 
 
 def run_in_stages(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 
@@ -16,6 +17,11 @@ def is_array(leaf: Any) -> bool:
 def is_traced(leaf: Any) -> bool:
     """A NumPy integer, as from `np.prod(shape)`, stands where a Python one would."""
     return is_array(leaf) and not isinstance(leaf, np.integer | np.bool_)
+
+
+def is_concrete(leaf: Any) -> bool:
+    """Whether it is a JAX array that lies on devices, as a tracer does not."""
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
 def is_hashable(value: Any) -> bool:

@@ -81,7 +81,5 @@ class Trace:
 
 def _are_on_the_same_devices(arrays: Sequence[Any]) -> bool:
     """`jit` asks that of its arguments, but not of its constants."""
-    concrete = (
-        x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    )
+    concrete = filter(statics.is_concrete, arrays)
     return len({frozenset(x.devices()) for x in concrete if x.committed}) <= 1

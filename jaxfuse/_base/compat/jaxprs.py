@@ -213,6 +213,10 @@ def observable(effects: Iterable[Any]) -> bool:
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in effects)
 
 
+def is_ref(atom: Atom) -> bool:
+    return hasattr(atom.aval, "inner_aval")
+
+
 def is_state(effect: Any) -> bool:
     """Whether an effect makes, reads or writes a ref."""
     return hasattr(effect, "input") or type(effect).__name__ == "InternalMutableArrayEffect"
