@@ -76,8 +76,17 @@ def merges_are_counted_under_every_policy(request):
 
 @pytest.fixture(autouse=True)
 def packing_wins(request, monkeypatch):
-    """No test may depend on a clock. Those of the timing itself script one."""
-    from jaxfuse._packing import referee
+    """No test of ours may depend on a clock. Those of the race itself pass one in."""
+    from jaxfuse._engine import race
+    from jaxfuse._packing import choose
 
-    if request.path.name != "test_packing_clock.py":
-        monkeypatch.setattr(referee, "_wins", lambda *_: True)
+    if "race" not in request.path.name and request.path.parent.name != "acceptance":
+        monkeypatch.setattr(choose, "_verdict", lambda *_: race.Verdict(race.BOLD, ""))
+
+
+@pytest.fixture
+def every_rewrite_wins():
+    import rigged
+
+    with rigged.every_rewrite_wins():
+        yield

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from jaxfuse._cost.planner import Planner
+from jaxfuse._choose.planner import Planner
 from optional_nnx import Missing, nnx
 
 ROOT = Path(__file__).parents[1]

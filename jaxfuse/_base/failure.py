@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import jax
 from jaxfuse._base.options import Options, is_switched_on
 
+AS_WRITTEN = "the function runs as written"
 _USERS = "_raised_by_the_users_code"
 
 
 @contextlib.contextmanager
-def survivable(options: Options) -> Iterator[None]:
+def survivable(options: Options, consequence: str = AS_WRITTEN) -> Iterator[None]:
     """A failure in the block is dropped, so the code after the block is its fallback."""
     try:
         yield
@@ -22,7 +23,7 @@ def survivable(options: Options) -> Iterator[None]:
         options.failures.append(f"{type(error).__name__}: {error}")
         if is_first:
             advice = "Set JAXFUSE_STRICT=1 to see where, and try a newer jaxfuse or an older JAX."
-            warnings.warn(f"{note(options)} {advice}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"{note(options, consequence)} {advice}", RuntimeWarning, stacklevel=3)
 
 
 @contextlib.contextmanager
@@ -35,6 +36,6 @@ def users_code() -> Iterator[None]:
         raise
 
 
-def note(options: Options) -> str:
+def note(options: Options, consequence: str = AS_WRITTEN) -> str:
     cause = f"on JAX {jax.__version__} ({options.failures[-1]})"
-    return f"jaxfuse failed {cause}, so the function runs as written."
+    return f"jaxfuse failed {cause}, so {consequence}."

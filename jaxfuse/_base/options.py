@@ -2,14 +2,20 @@
 
 import numbers
 import os
-from collections.abc import Callable, Iterable
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxfuse._base.buckets import BucketedAxis, parse_buckets
 from jaxfuse._base.recent import RecentByContext
 from jaxfuse._base.report import Group
 from jaxfuse._base.rules import NAMES as RULES
+from jaxfuse._base.rules import TABLE, in_effect
+
+if TYPE_CHECKING:
+    from jaxfuse._base.timing import Clock
 
 POLICIES = ("auto", "always", "measure")
 PLATFORMS = ("cpu", "gpu", "tpu")
@@ -28,6 +34,8 @@ class Options:
     checkpointed: bool = False
     # Nor this: its part of the bound on memory, if a function is rewritten in several stages.
     memory_share: float = 1.0
+    # For races, in place of the machine's own.
+    clock: "Clock | None" = field(default=None, repr=False)
     # Our own failures on this function, of which only the first is warned of.
     failures: list[str] = field(default_factory=list, compare=False, repr=False)
     # The traces and compiled programs of calls that have no `jit` to keep them.
@@ -62,6 +70,11 @@ def parse_options(
     rules = [rules] if isinstance(rules, str) or not isinstance(rules, Iterable) else list(rules)
     for rule in rules:
         _check_choice("each of rules", rule, RULES)
+    if rules and not in_effect(frozenset(rules)):
+        others = " or ".join(
+            repr(x) for rule in TABLE if rule.name in rules for x in rule.builds_on
+        )
+        warnings.warn(f"rules={rules} only builds on other rules. Add {others}.", stacklevel=3)
     _check_number("min_branches", min_branches, numbers.Integral, 2, "an integer")
     _check_number("time_budget", time_budget, numbers.Real, 0, "a number of seconds")
     parsed = parse_buckets(buckets)
@@ -72,6 +85,15 @@ def parse_options(
 
 def disabled() -> bool:
     return is_switched_on("JAXFUSE_DISABLE")
+
+
+def asks_for_determinism(compiler_options: Mapping[str, Any]) -> bool:
+    """Whether these, or `XLA_FLAGS`, keep XLA:GPU from choosing its own kernels by a clock."""
+    flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("XLA_FLAGS", "")))
+    given = {name: str(value).lower() for name, value in {**flags, **compiler_options}.items()}
+    switches = "xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops"
+    is_on = any(given.get(name, "false") not in ("false", "0") for name in switches)
+    return is_on or given.get("xla_gpu_autotune_level") == "0"
 
 
 def is_switched_on(variable: str) -> bool:

@@ -46,10 +46,10 @@ class Group:
         ranges: The buckets that this decision is for, as `(argument, axis, (low, high))`.
         merged: Whether it was merged. A policy function sees False.
         reason: Why, in a sentence.
-        estimate: The speed-up of these operations alone that the cost model expects, or None
-            for a near miss.
+        estimate: The speed-up of these operations alone that is estimated, or None for a
+            [cure](decisions.md) or a near miss.
         merged_shapes: The operand shapes of the merged operation.
-        saving: The seconds that the cost model expects it to save in one call of the function.
+        saving: The seconds that it is estimated to save in one call of the function.
         advice: If it was not merged, what you could do about that; or else empty.
     """
 
@@ -94,7 +94,7 @@ class Report:
         groups: Every group that was considered, and the near misses.
         notes: Sentences about the whole function.
         weights: For a plan from `prepack`, how each weight is stored.
-        seconds: The cost model's rough guess at the time of one call, after the rewrite.
+        seconds: A rough guess at the time of one call, after the rewrite.
     """
 
     dots_before: int
@@ -106,7 +106,7 @@ class Report:
 
     @property
     def estimate(self) -> float:
-        """The speed-up of the whole function that the cost model expects."""
+        """The estimated speed-up of the whole function. It leaves out what cures gain."""
         saving = sum(group.saving for group in self.groups if group.merged)
         return max(0.1, 1 + saving / self.seconds) if self.seconds else 1.0
 

@@ -36,6 +36,14 @@ def as_html(report: "Report") -> str:
     return display.html_paragraphs(_opening(report)) + short + details
 
 
+def expected(report: "Report") -> str:
+    """A cure has no estimate, and may gain far more than all the trades."""
+    is_cure = {group.estimate is None for group in report.groups if group.merged}
+    if is_cure == {True}:
+        return "not estimated"
+    return f"{'over' if True in is_cure else 'roughly'} {report.estimate:.1f}x"
+
+
 def _text(report: "Report", tables: Sequence[Table], is_short: bool = True) -> str:
     shown = [display.text_table(*table) for table in tables if table[1]]
     has_more = is_short and (report.groups or report.weights)
@@ -50,8 +58,8 @@ def _opening(report: "Report") -> list[str]:
         lines = [f"The plan rearranges {moved} of its {len(report.weights)} arrays."]
     elif made:
         rules = ", ".join(f"{count} {rule}" for rule, count in made.most_common())
-        expected = f"Expected speed-up: roughly {report.estimate:.1f}x. compare() measures it."
-        lines = [f"Rewrites: {rules}.", *[expected] * bool(report.seconds)]
+        guess = f"Expected speed-up: {expected(report)}. compare() measures it."
+        lines = [f"Rewrites: {rules}.", *[guess] * bool(report.seconds)]
     else:
         lines = ["No rewrite: it runs as under jax.jit. compare() shows where its time goes."]
     dots = f"Dots: {report.dots_before} as written, {report.dots_after} after."

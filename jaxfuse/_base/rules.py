@@ -1,54 +1,61 @@
-"""The table of rules. Each line names a module in `_rules/` that has an `apply(scope, planner)`."""
+"""The table of rules. `docs/design.md` says how to add one."""
 
+from collections.abc import Set
 from typing import Literal, NamedTuple
 
 
 class Rule(NamedTuple):
     # What users call it. A rule of several parts has a line for each.
     name: str
+    # In `_rules`. Those in `cpu` run for no other platform.
     module: str
+    # A cure is made wherever its own file says so. A trade must be estimated to gain. A merge is a
+    # trade that the user's policy can force.
+    kind: Literal["cure", "trade", "merge"] = "cure"
     # A "graph" is a function or a body, and is offered "first" before the bodies in it. A loop may
     # get others "instead", or is offered "before" and "after" its body's turn. A rule that runs
     # "within" others has no turn of its own.
-    scope: Literal["first", "graph", "instead", "before", "after", "within"] = "graph"
-    # A merge is the policy's to decide. Any other rewrite is only a faster or a slower way, so the
-    # cost model decides it under "always" too, and a policy function can only veto it.
-    is_merge: bool = False
+    turn: Literal["first", "graph", "instead", "before", "after", "within"] = "graph"
     # Whether `prepack` looks at it to choose how weights are stored.
     packs: bool = False
-    # Whether it only rearranges the same work, as every merge does. A slight gain is then unsure.
-    rearranges: bool = False
+    # It only follows, or prepares for, other rules. So it is idle without one of these.
+    builds_on: tuple[str, ...] = ()
 
 
 # In order of precedence.
 TABLE = (
-    Rule("recompute", "recompute", "first", rearranges=True),
-    Rule("loops", "loops", "first", is_merge=True),
-    Rule("unstack", "unstack", "instead"),
-    Rule("unroll", "unroll", "instead"),
-    Rule("blocks", "blocks", "instead", rearranges=True),
-    Rule("select", "select"),
-    Rule("regroup", "regroup"),
-    Rule("gather", "gather"),
-    Rule("depthwise", "depthwise"),
-    Rule("shared", "shared", is_merge=True, packs=True),
-    Rule("sum", "sum", is_merge=True, packs=True),
-    Rule("stack", "stack", is_merge=True),
-    Rule("epilogue", "epilogue", "within", is_merge=True, packs=True),
-    Rule("hoist", "hoist_sums", "before", is_merge=True),
-    Rule("hoist", "hoist_steps", "before", is_merge=True),
-    Rule("hoist", "hoist_tails", "before", is_merge=True),
-    Rule("recompute", "recompute_parts", "after", rearranges=True),
-    Rule("hoist", "hoist_constants", "after", is_merge=True),
-    Rule("slices", "slices", "after"),
-    Rule("layout", "layout", packs=True, rearranges=True),
-    Rule("turn", "turn"),
-    Rule("swap", "swap"),
-    Rule("tiny", "tiny"),
-    Rule("pieces", "pieces"),
-    Rule("convolution", "convolution"),
-    Rule("narrow", "narrow"),
+    Rule("recompute", "loops.recompute", "trade", "first"),
+    Rule("loops", "loops.in_step", "merge", "first"),
+    Rule("unstack", "loops.unstack", "cure", "instead"),
+    Rule("unroll", "cpu.unroll", "cure", "instead"),
+    Rule("blocks", "loops.blocks", "trade", "instead", builds_on=("hoist",)),
+    Rule("select", "algebra.select", "trade"),
+    Rule("regroup", "algebra.regroup", "trade"),
+    Rule("gather", "algebra.gather", "trade"),
+    Rule("depthwise", "cpu.depthwise"),
+    Rule("shared", "merge.shared", "merge", packs=True),
+    Rule("sum", "merge.sum", "merge", packs=True),
+    Rule("stack", "merge.stack", "merge"),
+    Rule("epilogue", "merge.epilogue", "merge", "within", True, builds_on=("shared", "stack")),
+    Rule("hoist", "loops.hoist_sums", "merge", "before"),
+    Rule("hoist", "loops.hoist_steps", "merge", "before"),
+    Rule("hoist", "loops.hoist_tails", "merge", "before"),
+    Rule("recompute", "loops.recompute_parts", "trade", "after"),
+    Rule("hoist", "loops.hoist_constants", "merge", "after"),
+    Rule("slices", "cpu.slices", "cure", "after"),
+    Rule("layout", "cpu.layout", packs=True),
+    Rule("turn", "cpu.turn"),
+    Rule("swap", "cpu.swap"),
+    Rule("tiny", "cpu.tiny"),
+    Rule("pieces", "cpu.pieces"),
+    Rule("convolution", "cpu.convolution"),
+    Rule("narrow", "cpu.narrow"),
 )
-NAMES = tuple(dict.fromkeys(rule.name for rule in TABLE))
-MERGES = frozenset(rule.name for rule in TABLE if rule.is_merge)
-REARRANGING = MERGES | {rule.name for rule in TABLE if rule.rearranges}
+KINDS = {rule.name: rule.kind for rule in TABLE}
+NAMES = tuple(KINDS)
+
+
+def in_effect(named: Set[str], is_cpu: bool = True) -> Set[str]:
+    """Those of the rules that were named that can do something."""
+    idle = {rule.name for rule in TABLE if rule.builds_on and named.isdisjoint(rule.builds_on)}
+    return named - idle - {r.name for r in TABLE if r.module.startswith("cpu.") and not is_cpu}

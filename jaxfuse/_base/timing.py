@@ -1,6 +1,7 @@
 """Time programs against each other on a noisy machine."""
 
 import itertools
+import math
 import random
 import statistics
 import time
@@ -50,30 +51,35 @@ def speedup(before: Sequence[float], after: Sequence[float]) -> tuple[float, flo
 class Standing(NamedTuple):
     """The median speed-up so far, within its 95% confidence interval (a box plot's notch)."""
 
-    rounds: int
     low: float
     middle: float
     high: float
-    # The median of the seconds that the rival takes less.
-    saving: float
-
-    def beats(self, least_gain: float) -> bool:
-        """Whether the rival is surely faster, and probably by this much."""
-        return self.low > 1 and self.middle > least_gain
 
 
-def duel(
-    holder: Call, rival: Call, least_rounds: int, agree: Callable[[Any], Any] = lambda value: value
-) -> Iterator[Standing]:
-    """How the rival stands after `least_rounds`, and after each further round."""
-    stream = rounds([holder, rival], agree)
-    times = list(itertools.islice(stream, least_rounds - 1))
-    for seconds in stream:
-        times.append(seconds)
-        low, middle, high = speedup(*zip(*times))
-        error = 1.57 * (high - low) / len(times) ** 0.5
-        saving = statistics.median(before - after for before, after in times)
-        yield Standing(len(times), middle - error, middle, middle + error, saving)
+def standing(before: Sequence[float], after: Sequence[float]) -> Standing:
+    low, middle, high = speedup(before, after)
+    error = 1.57 * (high - low) / len(before) ** 0.5
+    return Standing(middle - error, middle, middle + error)
+
+
+class Clock:
+    """What a race asks of the machine. A test passes in its own."""
+
+    @property
+    def platform(self) -> str:
+        """Whose time it tells."""
+        return jax.default_backend()
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def rounds(self, calls: Sequence[Call], agree: Callable[[Any], Any]) -> Iterator[list[float]]:
+        return rounds(calls, agree)
+
+    def free_bytes(self) -> float:
+        """On the fullest device. A CPU does not say."""
+        reports = (device.memory_stats() or {} for device in jax.local_devices())
+        return min(x.get("bytes_limit", math.inf) - x.get("bytes_in_use", 0) for x in reports)
 
 
 def _seconds(call: Call, repeats: int) -> float:

@@ -10,10 +10,10 @@ from jaxfuse._base.compat import Jaxpr, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._base.report import Report
 from jaxfuse._engine import trial
-from jaxfuse._engine.mapping import with_each_eqn
 from jaxfuse._engine.optimise import report_on
 from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting
+from jaxfuse._graph.mapping import with_each_eqn
 
 
 class Step(NamedTuple):

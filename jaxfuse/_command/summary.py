@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jaxfuse._base import display, failure
+from jaxfuse._base import display, failure, report_text
 from jaxfuse._command.steps import Step
 from jaxfuse._engine import trial
 from jaxfuse._engine.program import Program
@@ -38,7 +38,7 @@ def paragraphs(steps: Sequence[Step], explains: bool, compares: bool) -> Iterato
 def _cells(step: Step) -> list[str]:
     made = Counter(group.rule for group in step.report.groups if group.merged)
     rewrites = ", ".join(f"{count} {rule}" for rule, count in made.most_common())
-    return [step.name, rewrites or "none", f"{step.report.estimate:.1f}x"]
+    return [step.name, rewrites or "none", report_text.expected(step.report)]
 
 
 def _comparison(step: Step) -> tuple[str, str]:

@@ -13,9 +13,9 @@ from jax import lax
 from jaxfuse._base import compat
 from jaxfuse._base.buckets import BucketedAxis, Range
 from jaxfuse._base.compat import Dim, Jaxpr
-from jaxfuse._cost.memory import FREE_BYTES, FREE_SHARE, MemoryBudget, total
-from jaxfuse._cost.planner import Planner
-from jaxfuse._cost.work import ANY_SIZES, Sizes
+from jaxfuse._choose.memory.budget import FREE_BYTES, FREE_SHARE, MemoryBudget, total
+from jaxfuse._choose.planner import Planner
+from jaxfuse._choose.sizes import ANY_SIZES, Sizes
 from jaxfuse._engine.program import Program
 
 
@@ -46,8 +46,7 @@ def choose_when_run(program: Program, plans: Sequence[tuple[Planner, Jaxpr]]) ->
     places = itertools.product(*(range(len(axis.ranges)) for axis, _ in symbolic))
     budgets: dict[int, MemoryBudget] = {}
     for place, (planner, jaxpr) in zip(places, plans, strict=True):
-        merged = tuple((d.name, d.kind) for d in planner.decisions if d.merged)
-        table[place] = branches.setdefault(merged, (len(branches), jaxpr))[0]
+        table[place] = branches.setdefault(planner.record.rewrites, (len(branches), jaxpr))[0]
         if any(planner.budget.spent):
             budgets[int(table[place])] = planner.budget
     as_written = 0
@@ -71,7 +70,7 @@ def _is_over(budget: MemoryBudget) -> Any:
         return jnp.asarray(dim).astype(jnp.float32)
 
     spent, peak = (total(amount, size) for amount in (budget.spent, budget.peak))
-    return spent > budget.freed + jnp.maximum(float(FREE_BYTES), FREE_SHARE * peak)
+    return spent > budget.freed + budget.share * jnp.maximum(float(FREE_BYTES), FREE_SHARE * peak)
 
 
 def _possible(axis: BucketedAxis, dim: Dim) -> Sequence[Range]:

@@ -17,11 +17,14 @@ _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 def excess(source: Jaxpr, rewritten: Jaxpr, options: Options, setting: Setting) -> int:
     """By how many bytes `rewritten` passes the bound, or 0."""
-    after, least = _temporary_bytes(rewritten, setting), options.memory_share * PROMISED_BYTES
-    if after <= least:
+    after = _temporary_bytes(rewritten, setting)
+    if not over_the_bound(0, after, options):
         return 0
-    before = _temporary_bytes(source, setting)
-    allowed = max(least, options.memory_share * PROMISED_SHARE * before)
+    return over_the_bound(_temporary_bytes(source, setting), after, options)
+
+
+def over_the_bound(before: int, after: int, options: Options) -> int:
+    allowed = options.memory_share * max(PROMISED_BYTES, PROMISED_SHARE * before)
     return max(0, int(after - before - allowed))
 
 

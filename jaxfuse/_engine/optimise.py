@@ -2,20 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
 from jaxfuse._base import compat, display, failure
-from jaxfuse._base.compat import Jaxpr
-from jaxfuse._base.options import Options, disabled
-from jaxfuse._base.report import Group, Report
-from jaxfuse._cost.planner import Planner
-from jaxfuse._engine import dispatch, memory_check, trial, tuning
+from jaxfuse._base.compat import Jaxpr, name_of
+from jaxfuse._base.options import Options, asks_for_determinism, disabled
+from jaxfuse._base.report import Report
+from jaxfuse._choose.planner import Planner
+from jaxfuse._engine import dispatch, memory_check, race, trial
 from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting, rewrite
-from jaxfuse._graph.load import is_unpacking
+from jaxfuse._graph.load import DERIVED_CALL, OUR_CALL, Loader
 from jaxfuse._graph.primitives import is_contraction
 
 
@@ -45,10 +45,10 @@ def optimise(
     return Outcome(program.source, notes=[failure.note(options)])
 
 
-def _undone(program: Program, groups: Sequence[Group], reason: str, notes: list[str]) -> Outcome:
+def _undone(program: Program, outcome: Outcome, reason: str, *notes: str) -> Outcome:
     changes: dict[str, Any] = {"merged": False, "reason": reason, "saving": 0.0}
-    kept = [dataclasses.replace(group, **changes) if group.merged else group for group in groups]
-    return Outcome(program.source, kept, notes)
+    kept = [dataclasses.replace(g, **changes) if g.merged else g for g in outcome.groups]
+    return Outcome(program.source, kept, [*outcome.notes, *notes], outcome.seconds)
 
 
 def report_on(program: Program, outcome: Outcome) -> Report:
@@ -75,41 +75,30 @@ def _for_one_platform(
     explaining: bool = False,
     may_run: bool = True,
 ) -> Outcome:
-    answers, notes = {}, []
-    if options.policy == "measure":
-        answers, note = tuning.answers_for(program, options, setting, may_run)
-        notes.append(note)
-
-    def planned(assumes_the_worst: bool) -> tuple[Outcome, bool]:
-        """With whether its memory is in doubt."""
-        plans = []
-        for sizes in dispatch.guesses(program):
-            planner = Planner(options, setting.platforms[0], sizes, answers, explaining)
-            planner.assumes_the_worst = assumes_the_worst
-            plans.append((planner, rewrite(program.source, setting, planner)))
-        groups = [group for planner, _ in plans for group in planner.groups]
-        if not answers and not options.forced and _gains_little(program, setting, plans[0][0]):
-            reason = "The whole call would gain too little to be sure."
-            return _undone(program, groups, reason, notes), False
-        seconds = sum(planner.seconds(jaxpr) for planner, jaxpr in plans if explaining)
-        is_in_doubt = not options.forced and any(planner.doubts_memory for planner, _ in plans)
-        jaxpr = dispatch.choose_when_run(program, plans)
-        return Outcome(jaxpr, groups, notes, seconds), is_in_doubt
-
     # An array of a symbolic size is never known to be small.
     is_symbolic = _is_symbolic(program) and not options.forced
-    outcome, is_in_doubt = planned(assumes_the_worst=is_symbolic)
-    if not is_in_doubt:
+
+    @functools.cache
+    def plan(is_bold: bool, assumes_the_worst: bool = is_symbolic) -> Outcome:
+        manner = {"is_bold": is_bold, "assumes_the_worst": assumes_the_worst}
+        return _planned(program, options, setting, explaining=explaining, **manner)
+
+    verdict = _verdict(program, options, setting, plan, may_run)
+    outcome, notes = plan(verdict.winner == race.BOLD), [verdict.note] * bool(verdict.note)
+    outcome = outcome._replace(notes=notes)
+    if verdict.winner == race.WRITTEN:
+        reason = "The program as written won the race."
+        return _undone(program, outcome, reason)._replace(jaxpr=_as_written(program, options))
+    if verdict.fits or not outcome.is_memory_in_doubt:
         return outcome
-    if cause := trial.compiling_obstacle(program, options, setting):
+    if cause := trial.compiling_obstacle(program, setting):
         notes.append(
             f"The compiler cannot be asked about its memory, since {cause}. So it has no"
             " rewrite that could pass the bound."
         )
-        if not is_symbolic:
-            outcome, is_in_doubt = planned(assumes_the_worst=True)
+        outcome = (outcome if is_symbolic else plan(False, True))._replace(notes=notes)
         reason = "Together with the other rewrites, it could need too much memory."
-        return _undone(program, outcome.groups, reason, notes) if is_in_doubt else outcome
+        return _undone(program, outcome, reason) if outcome.is_memory_in_doubt else outcome
     if not (excess := memory_check.excess(program.source, outcome.jaxpr, options, setting)):
         return outcome
     note = (
@@ -117,19 +106,66 @@ def _for_one_platform(
         " on memory: it runs as written. With `rules=`, you can leave some of them out."
     )
     reason = "Together with the other rewrites, it needs too much memory."
-    return _undone(program, outcome.groups, reason, [note])
+    return _undone(program, outcome, reason, note)
+
+
+def _planned(program: Program, options: Options, setting: Setting, **manner: bool) -> Outcome:
+    planners = [
+        Planner(options, setting.platforms[0], sizes, **manner)
+        for sizes in dispatch.guesses(program)
+    ]
+    plans = [(planner, rewrite(program.source, setting, planner)) for planner in planners]
+    return Outcome(
+        dispatch.choose_when_run(program, plans),
+        [group for planner in planners for group in planner.record.groups],
+        seconds=sum(p.estimators[0].seconds_in(jaxpr) for p, jaxpr in plans if p.record.explaining),
+        rewrites=planners[0].record.rewrites,
+        is_memory_in_doubt=not options.forced and any(p.budget.is_in_doubt for p in planners),
+    )
+
+
+def _verdict(
+    program: Program,
+    options: Options,
+    setting: Setting,
+    plan: Callable[[bool], Outcome],
+    may_run: bool,
+) -> race.Verdict:
+    """Three programs race under "measure". On a GPU, "auto" races its own against the original."""
+
+    def planned(is_bold: bool) -> race.Entrant:
+        return race.Entrant(plan(is_bold).jaxpr, setting, plan(is_bold).rewrites)
+
+    entrants = {
+        race.ESTIMATED: lambda: planned(False),
+        race.WRITTEN: lambda: race.Entrant(_as_written(program, options), setting, ()),
+    }
+    if options.policy == "measure":
+        entrants[race.BOLD] = lambda: planned(True)
+    elif (
+        options.forced
+        or (options.platform or setting.platforms[0]) != "gpu"
+        or not plan(False).rewrites
+    ):
+        return race.Verdict(race.ESTIMATED, "")
+    elif asks_for_determinism({}):
+        return race.untimed("XLA is asked to be deterministic")
+    elif setting.platforms == (jax.default_backend(),) and jax.process_count() > 1:
+        # Unasked, we cannot count on all of them lowering it at the same moment.
+        return race.untimed("the job has several processes")
+    return race.verdict(program, options, setting, entrants, may_run)
+
+
+def _as_written(program: Program, options: Options) -> Jaxpr:
+    """Left in place, a decorated function inside would make the rewrites that have lost."""
+    if compat.contains(program.source, lambda eqn: name_of(eqn) in (OUR_CALL, DERIVED_CALL)):
+        return Loader(options).as_written(program.source).to_jaxpr()
+    return program.source
 
 
 def _is_symbolic(program: Program) -> bool:
     dims = (dim for var in program.source.invars for dim in var.aval.shape)
     return any(map(jax.export.is_symbolic_dim, dims))
-
-
-def _gains_little(program: Program, setting: Setting, planner: Planner) -> bool:
-    """A symbolic size may be any size, and packed weights are slower if they are taken apart."""
-    if not planner.gains_little or setting.devices > 1:
-        return False
-    return not _is_symbolic(program) and not compat.contains(program.source, is_unpacking)
 
 
 def _for_each_platform(program: Program, options: Options, setting: Setting) -> Outcome:

@@ -15,8 +15,8 @@ from jax.extend.source_info_util import summarize
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.report import ProfileEntry
-from jaxfuse._cost import describe
-from jaxfuse._engine.mapping import with_each_eqn
+from jaxfuse._choose import describe
+from jaxfuse._graph.mapping import with_each_eqn
 
 PROFILED_SECONDS, MOST_CALLS = 0.2, 20
 _LABEL = "jaxfuse_line_"

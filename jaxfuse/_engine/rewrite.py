@@ -4,6 +4,8 @@ import importlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -11,16 +13,17 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Spec, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._base.rules import TABLE
-from jaxfuse._cost.planner import Planner
-from jaxfuse._engine.mapping import with_each_eqn
+from jaxfuse._choose.planner import Planner
 from jaxfuse._engine.packed_operands import unpack_inside
 from jaxfuse._graph import sharding
 from jaxfuse._graph.bodies import CALLS, LOOPS, WITH_BODIES, Body, bodies_of, body_params
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.loop import Loop, steps_of
+from jaxfuse._graph.mapping import with_each_eqn
 from jaxfuse._graph.pinning import as_written_if_exact
-from jaxfuse._graph.primitives import is_contraction
+from jaxfuse._graph.primitives import CONTRACTIONS
+from jaxfuse._rules import matching
 
 RULES = [(rule, importlib.import_module(f"jaxfuse._rules.{rule.module}")) for rule in TABLE]
 
@@ -36,6 +39,18 @@ class Setting:
     # For measuring only: the devices that the program spans.
     devices: int = field(default=1, compare=False)
     platforms: tuple[str, ...] = field(default_factory=lambda: (jax.default_backend(),))
+    # For a program on one device: a device of its platform to compile for, at hand or not.
+    compiler: Any = field(default=None, compare=False)
+
+
+def is_of_interest(jaxpr: Jaxpr) -> bool:
+    """Whether it holds, at any depth, an operation that some rule looks at."""
+    names = frozenset().union(*(_operations(module) for _, module in RULES))
+    return compat.contains(jaxpr, lambda eqn: name_of(eqn) in names)
+
+
+def _operations(rule: ModuleType) -> frozenset[str]:
+    return frozenset(getattr(rule, "OPERATIONS", CONTRACTIONS))
 
 
 def rewrite(
@@ -48,10 +63,10 @@ def rewrite(
     mesh = None if setting.mesh is None else dict(setting.mesh)
     graph = loader.load(jaxpr, setting.facts, mesh)
     sharding.propagate(graph, setting.output_specs)
-    planner.start(graph)
+    planner.budget.open(graph)
     rewriter.improve(graph)
     if graph.changed:
-        planner.finish([graph, *rewriter.bodies])
+        planner.budget.close([graph, *rewriter.bodies])
     if not (graph.changed or always_normalise):
         return jaxpr
     rewritten = graph.to_jaxpr()
@@ -61,6 +76,7 @@ def rewrite(
 class _Rewriter:
     def __init__(self, planner: Planner, loader: Loader, recomputes: bool) -> None:
         self.planner = planner
+        self.rules = [(rule, module) for rule, module in RULES if planner.uses(rule.name)]
         self.loader = loader
         self.recomputes = recomputes
         self.bodies: list[Graph] = []
@@ -72,22 +88,26 @@ class _Rewriter:
             self._enter(graph, eqn)
         self._run("graph", graph)
 
-    def _run(self, scope: str, subject: Graph | Loop) -> None:
-        for rule, module in RULES:
-            if rule.scope == scope and self.planner.uses(rule.name):
-                if isinstance(subject, Graph):
-                    sharding.propagate(subject)
-                elif subject.successors is not None:
-                    return
+    def _run(self, turn: str, subject: Graph | Loop) -> None:
+        for rule, module in self.rules:
+            if rule.turn != turn:
+                continue
+            if isinstance(subject, Graph):
+                sharding.propagate(subject)
+            elif subject.successors is not None or not subject.holds(_operations(module)):
+                continue
+            if isinstance(subject, Graph) and hasattr(module, "match"):
+                matching.apply(rule.name, module, subject, self.planner)
+            else:
                 module.apply(subject, self.planner)
 
     def _enter(self, graph: Graph, eqn: JaxprEqn) -> None:
         graph.refresh(eqn)
-        if not any(compat.contains(body.jaxpr, is_contraction) for body in bodies_of(eqn)):
+        if not any(is_of_interest(body.jaxpr) for body in bodies_of(eqn)):
             return
         unpack_inside(graph, eqn, self.loader)
         bodies = bodies_of(eqn)
-        if self._can_hoist(eqn):
+        if _is_open_loop(eqn):
             self._enter_loop(graph, eqn, bodies)
             return
         new = [self._rewritten(graph, eqn, body) for body in bodies]
@@ -103,20 +123,15 @@ class _Rewriter:
         if loop.successors is not None:
             graph.settle()
             sharding.propagate(graph)
-            self.planner.reconsider(graph)
             for successor in loop.successors:
                 self._enter(graph, successor)
             return
         self._run("before", loop)
         self.improve(body)
+        loop.lift_added_work()
         self._run("after", loop)
         if body.changed or any(new is not old.jaxpr for new, old in zip(condition, bodies)):
             loop.close(*condition)
-
-    def _can_hoist(self, eqn: JaxprEqn) -> bool:
-        if name_of(eqn) not in LOOPS or not self.planner.uses("hoist"):
-            return False
-        return steps_of(eqn) not in (0, 1) and not any(map(compat.is_state, eqn.effects))
 
     def _rewritten(self, graph: Graph, eqn: JaxprEqn, body: Body) -> Jaxpr:
         """A body that is called again is rewritten once, and reported each time."""
@@ -128,7 +143,7 @@ class _Rewriter:
             name_of(eqn),
             *((fact.reuse, fact.spec) for fact in facts),
         )
-        groups = self.planner.groups
+        groups = self.planner.record.groups
         if key in self.done:
             jaxpr, start, end = self.done[key]
             groups += groups[start:end]
@@ -148,7 +163,7 @@ class _Rewriter:
     ) -> Graph:
         graph = self.loader.load(jaxpr, facts, mesh)
         graph.is_nested = outer.is_nested or name_of(eqn) not in CALLS
-        graph.callers = (*outer.callers, eqn)
+        graph.callers, graph.program = (*outer.callers, eqn), outer.program
         steps = self.planner.sizes[0](steps_of(eqn)) if name_of(eqn) in LOOPS else 1
         graph.runs = outer.runs * max(1, steps)
         sharding.propagate(graph)
@@ -174,6 +189,12 @@ class _Rewriter:
             spec = outside.spec and outside.spec[how == "sliced" :]
             facts.append(Fact(outside.path, reuse, spec, how == "sliced"))
         return sharding.inside_call(eqn, facts, graph.mesh, self.planner.options.forced)
+
+
+def _is_open_loop(eqn: JaxprEqn) -> bool:
+    """Whether it is a loop that work can move in and out of."""
+    has_steps = name_of(eqn) in LOOPS and steps_of(eqn) not in (0, 1)
+    return has_steps and not any(map(compat.is_state, eqn.effects))
 
 
 def for_derivatives(jaxpr: Jaxpr, options: Options) -> Options:

@@ -18,12 +18,13 @@ from jax.extend.core.primitives import jit_p
 from jaxfuse._base import compat, given
 from jaxfuse._base.compat import Jaxpr, Spec
 from jaxfuse._base.options import Options
-from jaxfuse._engine.mapping import with_each_eqn
+from jaxfuse._base.timing import Clock
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
 from jaxfuse._graph.bodies import Body, bodies_of
 from jaxfuse._graph.graph import explicit_spec, partition_spec
 from jaxfuse._graph.loop import ASSUMED_STEPS
+from jaxfuse._graph.mapping import with_each_eqn
 
 FOREIGN_CODE = (
     "callback",
@@ -35,6 +36,7 @@ FOREIGN_CODE = (
 )
 # The least and the most steps of a while loop in a trial, on made-up inputs and on the call's own.
 GUESSED_STEPS, GIVEN_STEPS = (ASSUMED_STEPS, 32), (0, 256)
+_ELSEWHERE = "it is built for a platform other than this one"
 _BOUNDED_SCOPE = "jaxfuse_bounded"
 
 
@@ -47,12 +49,15 @@ def obstacle(program: Program, options: Options, setting: Setting) -> str | None
         return "a while loop in a solver might not end on made-up inputs"
     if compat.contains(source, _is_foreign):
         return "it calls code outside JAX"
-    return compiling_obstacle(program, options, setting)
+    timed = (options.clock or Clock()).platform
+    if setting.platforms != (jax.default_backend(),) or (options.platform or timed) != timed:
+        return _ELSEWHERE
+    return compiling_obstacle(program, setting)
 
 
-def compiling_obstacle(program: Program, options: Options, setting: Setting) -> str | None:
+def compiling_obstacle(program: Program, setting: Setting) -> str | None:
     """Why the program cannot be compiled on its own, as it will be compiled within its caller."""
-    source, backend = program.source, jax.default_backend()
+    source = program.source
     types = [var.aval for var in (*source.invars, *source.outvars)]
     if any(jax.export.is_symbolic_dim(dim) for value in types for dim in value.shape):
         return "it has symbolic sizes"
@@ -61,8 +66,8 @@ def compiling_obstacle(program: Program, options: Options, setting: Setting) -> 
     names_an_axis = not all(compat.observable([effect]) for effect in source.effects)
     if names_an_axis or any(value.sharding.mesh.manual_axes for value in types):
         return "it is inside a shard_map or a named vmap"
-    if {options.platform or backend, *setting.platforms} != {backend}:
-        return "it is built for a platform other than this one"
+    if setting.platforms != (jax.default_backend(),) and setting.compiler is None:
+        return _ELSEWHERE
     if setting.mesh is not None and any(fact.spec is None for fact in setting.facts):
         return "the sharding of its inputs is not visible"
     whole_job = setting.devices == jax.device_count()
@@ -157,11 +162,11 @@ def _is_unbounded(eqn: JaxprEqn) -> bool:
     return compat.name_of(eqn) == "while" and _BOUNDED_SCOPE not in str(eqn.source_info.name_stack)
 
 
-def noise(shape: Sequence[int], dtype: Any) -> Any:
+def noise(shape: Sequence[int], dtype: Any, seed: int = 0) -> Any:
     """Small random floats, and zeros, which are safe as indices, for every other type."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         return jnp.zeros(shape, dtype)
-    return np.resize(np.random.default_rng(0).uniform(-0.05, 0.05, 4099).astype(dtype), shape)
+    return np.resize(np.random.default_rng(seed).uniform(-0.05, 0.05, 4099).astype(dtype), shape)
 
 
 def inputs_for(jaxpr: Jaxpr, setting: Setting, known: Mapping[int, Any]) -> list[jax.Array]:
@@ -169,7 +174,7 @@ def inputs_for(jaxpr: Jaxpr, setting: Setting, known: Mapping[int, Any]) -> list
     inputs, devices = [], _devices(jaxpr, setting)
     for index, (var, fact) in enumerate(zip(jaxpr.invars, setting.facts)):
         value = var.aval
-        array = known[index] if index in known else noise(value.shape, value.dtype)
+        array = known[index] if index in known else noise(value.shape, value.dtype, index)
         sharding = _sharding(value, fact.spec or explicit_spec(var), setting, devices)
         if sharding is None:
             inputs.append(jax.device_put(array))
@@ -180,12 +185,14 @@ def inputs_for(jaxpr: Jaxpr, setting: Setting, known: Mapping[int, Any]) -> list
 
 def stand_ins_for(jaxpr: Jaxpr, setting: Setting) -> list[jax.ShapeDtypeStruct]:
     specs = (fact.spec or explicit_spec(var) for var, fact in zip(jaxpr.invars, setting.facts))
-    devices = _devices(jaxpr, setting)
+    types, devices, elsewhere = [var.aval for var in jaxpr.invars], _devices(jaxpr, setting), None
+    if setting.platforms != (jax.default_backend(),):
+        devices = [setting.compiler]
+        elsewhere = jax.sharding.make_single_device_sharding(setting.compiler)
+    places = (_sharding(x, spec, setting, devices) or elsewhere for x, spec in zip(types, specs))
     return [
-        jax.ShapeDtypeStruct(
-            x.shape, x.dtype, sharding=_sharding(x, spec, setting, devices), weak_type=x.weak_type
-        )
-        for x, spec in zip((var.aval for var in jaxpr.invars), specs)
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place, weak_type=x.weak_type)
+        for x, place in zip(types, places)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Measured decisions, kept as one small JSON file for each program."""
+"""The winner of each race, with its evidence, kept as one small JSON file."""
 
 import hashlib
 import importlib.metadata
@@ -7,8 +7,9 @@ import os
 import platform
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TypedDict
 
 import jax
 import platformdirs
@@ -20,10 +21,19 @@ from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
 from jaxfuse._graph.load import Loader
 
-FORMAT = 1
-Answers = dict[str, bool]
+FORMAT = 2
+
+
+class Entry(TypedDict):
+    winner: str
+    # A sentence for reports.
+    summary: str
+    # For each program: its rewrites by their content, and whatever was measured.
+    programs: dict[str, dict[str, Any]]
+
+
 # So that a process measures once even when nothing can be stored.
-_in_memory: dict[tuple[Path | None, str], Answers] = {}
+_in_memory: dict[tuple[Path | None, str], Entry] = {}
 
 
 def folder() -> Path | None:
@@ -33,7 +43,7 @@ def folder() -> Path | None:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("jaxfuse")
 
 
-def key_for(program: Program, options: Options, setting: Setting) -> str:
+def key_for(program: Program, options: Options, setting: Setting, *question: str) -> str:
     """The same for every size in a bucket, and for any way of calling the same computation."""
     graph = Loader(options).load(program.source, setting.facts, None)
     # With buckets, `program.bucketed.fixed` stands in for the sizes.
@@ -50,47 +60,44 @@ def key_for(program: Program, options: Options, setting: Setting) -> str:
         [(axis.argument, axis.axis, axis.range_of(size)) for axis, size in program.bucketed],
         program.bucketed.fixed,
         (sorted(options.rules), options.min_branches, options.time_budget),
-        (setting.mesh, setting.devices),
+        (setting.mesh, setting.devices, options.platform, options.memory_share, FORMAT, *question),
     ]
-    return key_of(parts)
-
-
-def key_of(question: Sequence[object]) -> str:
-    """For an answer that holds on this machine, with these versions."""
     machine = jax.devices()[0].device_kind, _processor(), os.environ.get("XLA_FLAGS")
-    parts = [*question, *machine, *map(importlib.metadata.version, ("jax", "jaxlib", "jaxfuse"))]
+    parts += [*machine, *map(importlib.metadata.version, ("jax", "jaxlib", "jaxfuse"))]
     # Some parameters print an address.
     text = re.sub(r"0x[0-9a-f]+", "", "\n".join(map(str, parts)))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def load(key: str) -> Answers | None:
+def load(key: str) -> Entry | None:
     place = folder()
     if (place, key) in _in_memory or place is None:
         return _in_memory.get((place, key))
     path = place / f"{key}.json"
     try:
         entry = json.loads(path.read_bytes())
-        answers = dict(entry["answers"])
-        if entry["format"] != FORMAT or not all(isinstance(a, bool) for a in answers.values()):
-            raise ValueError("its format is unknown")
+        if entry["format"] != FORMAT:
+            raise ValueError("it has another format")
+        winner, summary, programs = entry["winner"], entry["summary"], entry["programs"]
+        if not isinstance(summary, str) or not isinstance(programs[winner]["rewrites"], dict):
+            raise ValueError("it is damaged")
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         warnings.warn(f"jaxfuse cannot read {path} ({error}), so it measures again.", stacklevel=1)
         return None
-    return answers
+    return Entry(winner=winner, summary=summary, programs=programs)
 
 
-def store(key: str, answers: Answers) -> None:
+def store(key: str, entry: Entry, is_lasting: bool) -> None:
+    """Unless it `is_lasting`, the next process tries again."""
     place = folder()
-    _in_memory[place, key] = answers
-    if place is None:
+    _in_memory[place, key] = entry
+    if place is None or not is_lasting:
         return
     try:
         place.mkdir(parents=True, exist_ok=True)
-        entry = {"format": FORMAT, "answers": answers}
-        write_atomically(place / f"{key}.json", json.dumps(entry, indent=1))
+        write_atomically(place / f"{key}.json", json.dumps({"format": FORMAT, **entry}, indent=1))
     except OSError as error:
         advice = "Set JAXFUSE_CACHE_DIR to a folder that can be written, or to 'off'."
         warnings.warn(f"jaxfuse cannot keep its measurements ({error}). {advice}", stacklevel=1)

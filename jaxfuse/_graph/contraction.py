@@ -12,6 +12,7 @@ from jaxfuse._base.compat import Atom, Dim, Shape, aval, name_of
 from jaxfuse._base.sequences import inserted, with_item
 from jaxfuse._graph.builder import Builder, named_sharding, shape
 from jaxfuse._graph.graph import Graph, Refusal, explicit_spec
+from jaxfuse._graph.primitives import CONTRACTIONS
 
 
 class Operand(NamedTuple):
@@ -132,6 +133,12 @@ class Contraction:
         return Contraction(self.eqn.replace(outvars=[result]), self.operands)
 
     @property
+    def multiplications(self) -> Dim:
+        """Of a dot."""
+        lhs = self.operands[0]
+        return math.prod(shape(self.result)) * math.prod(lhs.sizes(lhs.summed))
+
+    @property
     def has_a_vector(self) -> bool:
         return any(operand.is_vector for operand in self.operands)
 
@@ -141,12 +148,6 @@ class Contraction:
         precision = self.eqn.params["precision"]
         alike = precision is None or (isinstance(precision, tuple) and precision[0] == precision[1])
         return self.is_dot and alike
-
-    @property
-    def turns_its_right(self) -> bool:
-        """Whether it is a batched dot whose right operand XLA:CPU must transpose first."""
-        rhs = self.operands[1]
-        return bool(rhs.batch and rhs.free) and rhs.is_in_order and rhs.storage_order[2] == "summed"
 
     def emit(
         self, build: Builder, lhs: Operand, rhs: Operand, dtype: Any = None, new_axis: int = 0
@@ -173,6 +174,10 @@ class Contraction:
         return named_sharding(
             self.result, inserted(spec, new_axis, ()) if rank > len(spec) else spec
         )
+
+
+def contractions(graph: Graph) -> list[Contraction]:
+    return [op for op in map(Contraction.of, graph.of_kind(CONTRACTIONS)) if op.mergeable]
 
 
 def swapped_order(batch: int, first: int, second: int) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, Spec, aval, name_of
-from jaxfuse._graph.primitives import CUTS, REPEATABLE, VIEWS
+from jaxfuse._graph.primitives import CUTS, ELEMENTWISE, REDUCTIONS, REPEATABLE, VIEWS
 
 
 class Refusal(Exception):
@@ -80,10 +80,14 @@ class Graph:
         self.is_nested = False
         # The equations that it is a body of, outermost first.
         self.callers: tuple[JaxprEqn, ...] = ()
+        # The graph of the whole function.
+        self.program = self
         # How often it runs in one call.
         self.runs = 1
         # Equations that may yet be merged. Using one as a twin could close a cycle.
         self.withheld: Container[JaxprEqn] = ()
+        # For `splice`: repeated layers ask for the same trace.
+        self.traces: dict[Hashable, Jaxpr] = {}
         self._live: set[JaxprEqn] = set()
         self._wanted: set[Var] = set()
         self._redirected: dict[Var, Atom] = {}
@@ -246,6 +250,15 @@ class Graph:
     def sole_user(self, atom: Atom) -> JaxprEqn | None:
         users = self.users.get(atom, ()) if isinstance(atom, Var) else ()
         return users[0] if len(users) == 1 else None
+
+    def is_only_reduced(self, result: Atom) -> bool:
+        """XLA:CPU may make one kernel of such a dot, its reduction, and what gives its operands."""
+        while isinstance(result, Var) and len(users := set(self.users.get(result, ()))) == 1:
+            (user,) = users
+            if user is None or not (name_of(user) in ELEMENTWISE or name_of(user) == "reshape"):
+                return user is not None and name_of(user) in REDUCTIONS
+            result = user.outvars[0]
+        return False
 
     def of_kind(self, kinds: Iterable[str]) -> list[JaxprEqn]:
         self.settle()

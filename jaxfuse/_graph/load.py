@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import stop_gradient_p
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, Jaxpr, name_of
+from jaxfuse._base.compat import Atom, Jaxpr, name_of, xla_cpu
 from jaxfuse._base.options import Options
 from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._graph.builder import Builder, entries
@@ -248,7 +248,6 @@ def _large_outer_products(dots: Sequence[JaxprEqn]) -> set[JaxprEqn]:
 def _is_read_in_a_fused_loop(graph: Graph, dot: Contraction) -> bool:
     """With its transpose, XLA:CPU reads a narrow weight in a fused loop. Without, it widens it.
 
-    Before JAX 0.11, that loop also reads a layer's weight of any type where it lies in its stack.
     It is not always fast, but for a huge weight any other form needs too much memory.
     A loop's constant is widened before the loop either way, and its transpose would be a copy more.
     `prepack` would take the transpose for an order to store the weight in.
@@ -257,12 +256,12 @@ def _is_read_in_a_fused_loop(graph: Graph, dot: Contraction) -> bool:
     if not rows.is_vector or graph.reuse_of([weight.value]) > 1:
         return False
     stored, steps = way_back(graph, weight.value)
-    is_slice, is_old = graph.is_slice(stored), compat.VERSION < (0, 11)
-    if compat.aval(stored).dtype.itemsize >= 4 and not (is_slice and is_old):
+    is_slice, fuses_any = graph.is_slice(stored), xla_cpu.FUSES_ANY_TURNED_WEIGHT
+    if compat.aval(stored).dtype.itemsize >= 4 and not (is_slice and fuses_any):
         return False
     is_scaled = any(name_of(step) in ELEMENTWISE - {"convert_element_type"} for step in steps)
     is_reshaped = len(rows.free) > 1 and compat.aval(rows.value).dtype.itemsize < 4
-    is_fast = is_old or (compat.VERSION >= (0, 12) and not is_scaled and not is_slice)
+    is_fast = fuses_any or (xla_cpu.FUSES_A_PLAIN_TURNED_WEIGHT and not (is_scaled or is_slice))
     is_fast &= entries(rows.value, symbolic=1) < FUSED_DEPTH and not is_reshaped
     return is_fast or entries(weight.value, symbolic=1) > HUGE_ENTRIES
 

@@ -1,6 +1,6 @@
 """A `scan` or a `while`, opened so that values can be moved in and out of its body."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from jaxfuse._graph.bodies import Body, bodies_of
 from jaxfuse._graph.builder import Builder, is_on_device, shape
 from jaxfuse._graph.graph import Fact, Graph, within
 from jaxfuse._graph.load import Loader
-from jaxfuse._graph.primitives import REPEATABLE
+from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, JOINS, REPEATABLE
+from jaxfuse._graph.weights import is_turned_before_the_loop
 
 # A `while` does not say how often it runs. Low, since a wrong guess must not cost much.
 ASSUMED_STEPS = 8
@@ -82,6 +83,7 @@ class Loop:
         # Whether the program has asked, by `checkpoint`, that steps be recomputed and not stored.
         self.recomputes = recomputes
         self.steps = steps_of(eqn)
+        self._as_loaded = set(body.eqns)
         inputs = list(zip(body.inputs, (eqn.invars[i] for i in opened.operands), opened.passing))
         self.consts = {inner: atom for inner, atom, how in inputs if how == "whole"}
         self.xs = {inner: atom for inner, atom, how in inputs if how == "sliced"}
@@ -109,6 +111,10 @@ class Loop:
     def is_scan(self) -> bool:
         return self.eqn.primitive is lax.scan_p
 
+    def holds(self, names: Container[str]) -> bool:
+        """Whether its body was written with one of these operations, at any depth."""
+        return compat.contains(self.body.like, lambda eqn: compat.name_of(eqn) in names)
+
     def invariants(self) -> set[Var]:
         """The body's values that are the same at every step."""
         found = set(self.consts)
@@ -116,6 +122,20 @@ class Loop:
             if all(x in found for x in eqn.invars if isinstance(x, Var)):
                 found.update(eqn.outvars)
         return found
+
+    def work_on_constants(self) -> list[JaxprEqn]:
+        """But for elementwise work: in the loop it is fused, and may read a narrower type."""
+        invariant = self.invariants()
+        costly = self.body.of_kind(JOINS | CUTS | CONTRACTIONS | {"transpose"})
+        found = (eqn for eqn in costly if eqn.outvars[0] in invariant)
+        return [eqn for eqn in found if not is_turned_before_the_loop(self.body, eqn)]
+
+    def lift_added_work(self) -> None:
+        """Whatever rewrites have added to the constants is done once, before the loop."""
+        added = (eqn for eqn in self.work_on_constants() if eqn not in self._as_loaded)
+        results = [var for eqn in added for var in eqn.outvars]
+        for inner, value in zip(results, self.before_loop(results)):
+            self.feed(inner, value, sliced=False)
 
     def moved_out(self, eqn: JaxprEqn) -> JaxprEqn:
         return within(self.eqn, eqn)

@@ -69,6 +69,30 @@ def reshaped(spec: Spec, old: Shape, new: Shape, graph: Graph, atom: Atom) -> Sp
     return tuple(result)
 
 
+def stays_on_each_device(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whether each sharded axis of its operands passes through it untouched, into every result."""
+    specs = [graph.spec(x) for x in (*eqn.invars, *eqn.outvars)]
+    if None not in specs and not any(map(any, filter(None, specs))):
+        return True
+    if None in specs or (labels := axis_labels(graph, eqn)) is None:
+        return False
+    name, params = name_of(eqn), eqn.params
+    shifted = params["dimensions"] if name == "rev" else ()
+    shifted = [*shifted, *(a for a, pad in enumerate(params.get("padding_config", ())) if any(pad))]
+    # A reshape has no labels unless it keeps its shards, and then their axis may change in size.
+    sizes = (
+        (None,) * len(own) if name == "reshape" else aval(x).shape
+        for x, own in zip([*eqn.invars, *eqn.outvars], labels)
+    )
+    sharded = [
+        {axis for axis in zip(own, size, spec or ()) if axis[2]}
+        for own, size, spec in zip(labels, sizes, specs)
+    ]
+    given = set().union(*sharded[: len(eqn.invars)])
+    is_in_place = all(label is not None and label not in shifted for label, *_ in given)
+    return is_in_place and all(given <= own for own in sharded[len(eqn.invars) :])
+
+
 def _starts(shape: Shape) -> list[Hashable]:
     """A reshape keeps an axis outermost where the sizes before it have the same product."""
     return [None if size == 1 else math.prod(shape[:axis]) for axis, size in enumerate(shape)]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
-from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.compat import Atom, aval, name_of, xla_cpu
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
@@ -35,8 +34,8 @@ def has_bfloat16_kernel(op: Contraction, has_one_row: bool) -> bool:
     has_wide_result = aval(op.result).dtype == jnp.float32
     if has_one_row:
         are_matrices = all(len(shape(x)) == 2 for x in op.eqn.invars)
-        return has_wide_result and are_matrices and compat.VERSION >= (0, 12)
-    return has_wide_result or compat.VERSION >= (0, 11)
+        return has_wide_result and are_matrices and xla_cpu.MULTIPLIES_A_BFLOAT16_ROW
+    return has_wide_result or xla_cpu.MULTIPLIES_INTO_BFLOAT16
 
 
 def is_turned_for_a_vector(rows: Operand, steps: Sequence[JaxprEqn]) -> bool:

@@ -1,6 +1,7 @@
 """Decide how to store each weight: rewrite as if work on weights were free, and see what it did."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -10,21 +11,22 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import disabled
 from jaxfuse._base.report import Report
 from jaxfuse._base.rules import TABLE
-from jaxfuse._cost.planner import Planner
-from jaxfuse._engine import tuning
+from jaxfuse._choose.planner import Planner
+from jaxfuse._engine import race
 from jaxfuse._engine.optimise import report_on
 from jaxfuse._engine.program import Outcome
 from jaxfuse._engine.rewrite import Setting, rewrite
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.load import is_restacking
 from jaxfuse._packing import move, names, ties
 from jaxfuse._packing.layout import Leaf, Pack, Part
 from jaxfuse._packing.origins import Join, Use, follow
-from jaxfuse._packing.referee import Referee
+from jaxfuse._packing.part import small_enough
 from jaxfuse._transform.capture import Captured
 
 # The others are left to `apply`, which knows the sizes.
@@ -39,48 +41,68 @@ def choose_packs(
     found: Captured, leaves: Sequence[Leaf], identity: Mapping[str, int]
 ) -> tuple[list[Pack], Report]:
     """`leaves` are the arrays of the first argument, and `identity` tells which are one array."""
+    verdict = _verdict(found, leaves)
     left: dict[str, str] = {}
+    if verdict.winner == race.WRITTEN:
+        left = {
+            leaf.path: "Packed, the model measured no faster on this device." for leaf in leaves
+        }
     # Leaving an array changes what is best for the others, so choose again.
-    while len(set(identity.values())) < len(identity):
-        copied = ties.copied(_choose(found, leaves, left, may_measure=False)[0], identity)
-        if copied <= left.keys():
+    while True:
+        packs, report = _choose(found, leaves, left, verdict.winner == race.BOLD)
+        if (copied := ties.copied(packs, identity)) <= left.keys():
             break
         left |= dict.fromkeys(copied, ties.REASON)
-    chosen, report = _choose(found, leaves, left, may_measure=True)
-    if objections := _objections(found, leaves, chosen):
-        chosen, report = _choose(found, leaves, left | objections, may_measure=True)
-    # A measurement may have brought up other packs.
-    copied = ties.copied(chosen, identity)
     reason = "It would be packed with an array that stands in two leaves, and is stored only once."
-    packs = []
-    for pack in chosen:
-        is_given_up = ties.copies(pack, copied)
-        packs += [Pack.of(part.leaf, reason) for part in pack.parts] if is_given_up else [pack]
-    return list(map(names.named, packs)), report
+    apart = (
+        [Pack.of(part.leaf, reason) for part in pack.parts] if ties.copies(pack, copied) else [pack]
+        for pack in packs
+    )
+    report = dataclasses.replace(report, notes=(verdict.note,) * bool(verdict.note))
+    return [names.named(pack) for own in apart for pack in own], report
+
+
+def _verdict(found: Captured, leaves: Sequence[Leaf]) -> race.Verdict:
+    """The worth of a layout depends on the processor, so packed and unpacked models race."""
+    if found.options.forced or disabled():
+        return race.Verdict(race.ESTIMATED, "")
+    if jax.process_count() > 1 and (found.setting.devices == 1 or found.options.policy == "auto"):
+        return race.untimed("the clocks of a job's processes might disagree")
+    if any(jax.export.is_symbolic_dim(n) for x in found.program.source.invars for n in shape(x)):
+        return race.untimed("it has symbolic sizes")
+    part, own = small_enough(found, leaves)
+    if part is not found and not _weights(part, own):
+        return race.untimed("it is too large to copy")
+
+    def packed(is_bold: bool) -> race.Entrant:
+        return _entrant(part, own, _choose(part, own, {}, is_bold)[0])
+
+    entrants = {
+        race.ESTIMATED: functools.cache(lambda: packed(False)),
+        race.WRITTEN: lambda: _entrant(part, own, [Pack.of(leaf, "") for leaf in own]),
+        race.BOLD: functools.cache(lambda: packed(True)),
+    }
+    verdict = race.verdict(part.program.low, part.options, part.setting, entrants, purpose="pack")
+    if part is found:
+        return verdict
+    share = f"{len(own)} of its {len(leaves)} arrays"
+    return verdict._replace(note=f"It is too large to copy, and {share} stood in. {verdict.note}")
 
 
 def _choose(
-    found: Captured, leaves: Sequence[Leaf], left: Mapping[str, str], may_measure: bool
+    found: Captured, leaves: Sequence[Leaf], left: Mapping[str, str], is_bold: bool
 ) -> tuple[list[Pack], Report]:
-    """`left` has the paths of leaves that are neither joined nor transposed, and the reasons."""
+    """`left` has the paths of leaves that stay as they are, and the reasons."""
     program, first, weights = found.program.low, found.first_argument, _weights(found, leaves)
     setting = _packable(found, [i for i in weights if leaves[i - first].path not in left])
     rules = frozenset() if disabled() else found.options.rules & RULES
     options = dataclasses.replace(found.options, rules=rules)
-
-    def packs_of(jaxpr: Jaxpr) -> list[Pack]:
-        uses = follow(jaxpr, {jaxpr.invars[i]: i - first for i in weights}).uses
-        return _unstacked(found, leaves, uses, _packs(uses, leaves, left))
-
-    answers, notes = {}, []
-    if options.policy == "measure" and may_measure:
-        answers, note = tuning.answers_for(
-            program, options, setting, True, lambda j: _as_applied(found, leaves, packs_of(j))
-        )
-        notes.append(note)
-    planner = Planner(options, setting.platforms[0], answers=answers, explaining=True)
+    planner = Planner(options, setting.platforms[0], explaining=True, is_bold=is_bold)
     jaxpr = rewrite(program.source, setting, planner, always_normalise=True)
-    return packs_of(jaxpr), report_on(program, Outcome(jaxpr, planner.groups, notes))
+    uses = follow(jaxpr, {jaxpr.invars[i]: i - first for i in weights})
+    movable = {index: own for index, own in uses.items() if leaves[index].path not in left}
+    packs = _unstacked(found, leaves, movable, _packs(uses, leaves, left))
+    return packs, report_on(program, Outcome(jaxpr, planner.record.groups))
 
 
 def _packable(found: Captured, weights: Sequence[int]) -> Setting:
@@ -89,29 +111,6 @@ def _packable(found: Captured, weights: Sequence[int]) -> Setting:
     for i in weights:
         facts[i] = dataclasses.replace(facts[i], reuse=math.inf)
     return dataclasses.replace(found.setting, facts=tuple(facts))
-
-
-def _objections(found: Captured, leaves: Sequence[Leaf], packs: Sequence[Pack]) -> dict[str, str]:
-    """The leaves that a clock would not have packed, by path, with the reasons."""
-    first, backend, weights = found.first_argument, jax.default_backend(), _weights(found, leaves)
-    setting = _packable(found, weights)
-    is_here = {found.options.platform or backend, *setting.platforms} == {backend}
-    if found.options.policy != "auto" or not is_here or setting.devices > 1:
-        return {}
-    planner = Planner(dataclasses.replace(found.options, rules=frozenset()), backend)
-    jaxpr = rewrite(found.program.low.source, setting, planner, always_normalise=True)
-    walk = follow(jaxpr, {jaxpr.invars[i]: i - first for i in weights})
-    readers = {leaves[index].path: reader for index, reader in walk.readers.items()}
-    types = (jaxpr.invars[first + index].aval for index in walk.readers)
-    referee = Referee(found.options, sum(value.size * value.dtype.itemsize for value in types))
-    objections = {}
-    for pack in packs:
-        paths = [part.leaf.path for part in pack.parts]
-        is_moved = not dataclasses.replace(pack, unstacked=False).is_unchanged
-        if is_moved and readers.keys() >= set(paths):
-            reason = referee.objection(pack, [readers[path] for path in paths])
-            objections |= dict.fromkeys(paths, reason) if reason else {}
-    return objections
 
 
 def _unstacked(
@@ -133,7 +132,7 @@ def _unstacked(
         for p in packs
     ]
     # Unless every scan is then unrolled, each call would stack the layers again.
-    is_lost = apart == packs or compat.contains(_as_applied(found, leaves, apart)[0], is_restacking)
+    is_lost = apart == packs or compat.contains(_entrant(found, leaves, apart).jaxpr, is_restacking)
     return packs if is_lost else apart
 
 
@@ -211,13 +210,9 @@ def _why_left(uses: set[Use]) -> str:
     return "No join or other order is expected to be faster."
 
 
-def _as_applied(
-    found: Captured, leaves: Sequence[Leaf], packs: Sequence[Pack]
-) -> tuple[Jaxpr, Setting]:
-    """The program that `apply` would run with these packs, for timing."""
+def _entrant(found: Captured, leaves: Sequence[Leaf], packs: Sequence[Pack]) -> race.Entrant:
+    """The program that `apply` would run with these packs."""
     source, setting, first = found.program.low.source, found.setting, found.first_argument
-    if all(pack.is_unchanged for pack in packs):
-        return source, setting
     place = {leaf.path: first + index for index, leaf in enumerate(leaves)}
     others = [i for i in range(len(source.invars)) if i not in range(first, first + len(leaves))]
     groups = [[place[part.leaf.path] for part in pack.parts] for pack in packs]
@@ -242,4 +237,7 @@ def _as_applied(
     ]
     facts = (*(Fact(spec=spec) for spec in specs), *(setting.facts[i] for i in others))
     setting = dataclasses.replace(setting, facts=facts)
-    return rewrite(jaxpr, setting, Planner(found.options, setting.platforms[0])), setting
+    jaxpr = rewrite(jaxpr, setting, Planner(found.options, setting.platforms[0]))
+    # A name records how its weights are arranged.
+    moved = [names.named(pack).name for pack in packs if not pack.is_unchanged]
+    return race.Entrant(jaxpr, setting, moved, jit(packed))

@@ -65,17 +65,11 @@ class Use(NamedTuple):
     is_sliced: bool
 
 
-class Walk(NamedTuple):
-    # For each leaf, every way in which it is finally used.
-    uses: dict[int, set[Use]]
-    # A dot that reads it alone, and on which side.
-    readers: dict[int, tuple[JaxprEqn, int]]
-
-
-def follow(jaxpr: Jaxpr, leaves: dict[Var, int]) -> Walk:
+def follow(jaxpr: Jaxpr, leaves: dict[Var, int]) -> dict[int, set[Use]]:
+    """For each leaf, every way in which it is finally used."""
     walker = _Walker()
     walker.run(jaxpr, {var: (_whole(index, shape(var)),) for var, index in leaves.items()})
-    return Walk(walker.uses, walker.readers)
+    return walker.uses
 
 
 def _whole(source: Source, sizes: Shape) -> Origin:
@@ -85,7 +79,6 @@ def _whole(source: Source, sizes: Shape) -> Origin:
 class _Walker:
     def __init__(self) -> None:
         self.uses: dict[int, set[Use]] = defaultdict(set)
-        self.readers: dict[int, tuple[JaxprEqn, int]] = {}
 
     def run(self, jaxpr: Jaxpr, origins: dict[Var, tuple[Origin, ...]]) -> None:
         jaxpr = compat.opened(jaxpr)
@@ -99,9 +92,6 @@ class _Walker:
                 origins[eqn.outvars[0]] = result
             else:
                 self._use([o for own in operands for o in own], name_of(eqn) in CONTRACTIONS)
-                for side, own in enumerate(operands if name_of(eqn) == "dot_general" else ()):
-                    sources = (o.source for o in own if isinstance(o.source, int))
-                    self.readers.update(dict.fromkeys(sources, (eqn, side)))
         self._use(
             [o for x in jaxpr.outvars if isinstance(x, Var) for o in origins.get(x, ())], False
         )

@@ -147,11 +147,12 @@ def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -
 
     No values are read, so `jax.ShapeDtypeStruct`s may stand in for arrays, though they cannot show
     that two leaves are one array. The example's sizes choose the layout. A decorated function's
-    options are used. Under `"auto"`, each kind of large weight is timed in both forms for a second
-    or two, and the answer is kept in the tuning cache.
+    options are used. Under `"auto"` and `"measure"`, the model is timed packed and unpacked, on
+    made-up weights, and the answer is kept in the tuning cache.
 
-    >>> import jax.numpy as jnp
-    >>> def gated(params, x):
+    >>> import jax.numpy as jnp, jaxfuse
+    >>> @jaxfuse.combine_parallel(policy="always")
+    ... def gated(params, x):
     ...     return jnp.tanh(x @ params["gate"]) * (x @ params["up"])
     >>> params, x = {"gate": jnp.ones((8, 3)), "up": jnp.ones((8, 3))}, jnp.ones((4, 8))
     >>> plan = prepack(gated, params, x)

@@ -55,16 +55,16 @@ def combine_parallel(
 
     Args:
         fn: The function. Without it, the result is a decorator.
-        policy: Who decides. `"auto"`: a cost model. `"always"`: every legal merge is made.
-            `"measure"`: candidate programs are timed on the device, and the choice is kept on disk.
+        policy: Who decides. `"auto"`: an estimate, which a race confirms on a GPU. `"always"`:
+            every legal merge is made. `"measure"`: a race on any device, whose winner is stored.
             A function: it is given each legal `Group`, and returns whether to merge it.
         rules: The names of [the rules](rules.md) to use, such as `"shared"`. None means all.
         min_branches: The smallest group to merge.
-        platform: `"cpu"`, `"gpu"` or `"tpu"`: what the cost model decides for. None means the
+        platform: `"cpu"`, `"gpu"` or `"tpu"`: what the rewrites are chosen for. None means the
             platform that the function is lowered for.
         buckets: `{argument name: {axis: [(low, high), ...]}}`. Each combination of half-open
             ranges gets its own plan. A size outside every range runs as written.
-        time_budget: The seconds that `"measure"` or `prepack` may spend on one program.
+        time_budget: The seconds that a race may take. With 0 there is none.
 
     >>> import jax.numpy as jnp
     >>> @combine_parallel(policy="always")

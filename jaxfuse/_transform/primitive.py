@@ -20,9 +20,8 @@ from jaxfuse._base.options import Options
 from jaxfuse._engine.bucketed import Axes
 from jaxfuse._engine.optimise import obstacle
 from jaxfuse._engine.program import Program
-from jaxfuse._engine.rewrite import for_derivatives
+from jaxfuse._engine.rewrite import for_derivatives, is_of_interest
 from jaxfuse._graph.load import DERIVED_CALL, OUR_CALL
-from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._transform import lowering, marked_jit, refs
 
 
@@ -110,7 +109,7 @@ def _staged(
     name: str,
 ) -> Callable[[], list[Any]]:
     """All that may fail is done here, so that what is returned can run exactly once."""
-    if obstacle(source) or not (source.is_high or compat.contains(source, is_contraction)):
+    if obstacle(source) or not (source.is_high or is_of_interest(source)):
         return lambda: compat.evaluate(source, *operands)
     if any(map(compat.is_ref, source.invars)) and not options.watch:
         by_id = {id(x): path for x, path in zip(operands, paths) if path}

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, is_ref
-from jaxfuse._graph.primitives import is_contraction
+from jaxfuse._engine.rewrite import is_of_interest
 
 
 def run_in_stages(
@@ -35,7 +35,7 @@ def run_in_stages(
 def count_merged(jaxpr: Jaxpr) -> int:
     """How many stages have something to rewrite. XLA may run them side by side."""
     pure = (compat.with_eqns(jaxpr, eqns) for number, eqns in _stages(jaxpr) if number % 2)
-    return sum(compat.contains(stage, is_contraction) for stage in pure)
+    return sum(map(is_of_interest, pure))
 
 
 def _stages(jaxpr: Jaxpr) -> list[tuple[int, list[JaxprEqn]]]:

@@ -26,8 +26,10 @@ def from_arguments(program: Program, options: Options, values: Sequence[Any]) ->
         for s, var in zip(shardings, program.source.invars)
     ]
     placed = (s for s in shardings if isinstance(s, jax.sharding.Sharding) and _has_devices(s))
-    platform = next((min(d.platform for d in s.device_set) for s in placed), jax.default_backend())
-    return _setting(program, options, sizes, specs, devices=devices, platforms=(platform,))
+    device = next((device for s in placed for device in s.device_set), None)
+    platform = jax.default_backend() if device is None else device.platform
+    where = {"platforms": (platform,), "compiler": device if devices == 1 else None}
+    return _setting(program, options, sizes, specs, devices=devices, **where)
 
 
 def from_lowering(
@@ -37,7 +39,8 @@ def from_lowering(
     meshes = _meshes(program)
     all_in_types = meshes and not any(mesh.auto_axes for mesh in meshes)
     if compat.lowering_device_count(context) == 1 or all_in_types:
-        return _setting(program, options, None, [], devices=devices, platforms=platforms)
+        where = {"platforms": platforms, "compiler": compat.lowering_device(context)}
+        return _setting(program, options, None, [], devices=devices, **where)
     sizes = _auto_mesh(program)
     inputs, results = compat.lowered_shardings(values)
 

@@ -1,6 +1,6 @@
 """Everything that differs between supported JAX versions, or that JAX does not promise to keep."""
 
-import jax
+from jaxfuse._base.compat import xla_cpu
 from jaxfuse._base.compat.jaxprs import (
     Atom,
     Dim,
@@ -46,6 +46,7 @@ from jaxfuse._base.compat.jit import (
 from jaxfuse._base.compat.lowering import (
     lower_in_place,
     lowered_shardings,
+    lowering_device,
     lowering_device_count,
     lowering_rule,
     lowering_targets,
@@ -61,12 +62,8 @@ from jaxfuse._base.compat.rules import (
 )
 from jaxfuse._base.compat.tracing import context, is_of_this_trace, situation
 
-# What XLA:CPU can do depends on the JAX that it came with.
-VERSION = jax.__version_info__[:2]
-
 __all__ = [
     "NAMES",
-    "VERSION",
     "Atom",
     "Dim",
     "Jaxpr",
@@ -94,6 +91,7 @@ __all__ = [
     "key_reuse_rule",
     "lower_in_place",
     "lowered_shardings",
+    "lowering_device",
     "lowering_device_count",
     "lowering_rule",
     "lowering_targets",
@@ -120,4 +118,5 @@ __all__ = [
     "with_eqns",
     "with_leading_axes",
     "without_outer_jit",
+    "xla_cpu",
 ]

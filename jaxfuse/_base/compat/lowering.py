@@ -28,7 +28,18 @@ def lowering_targets(context: Any) -> tuple[int, tuple[str, ...]]:
     axes = context.module_context.axis_context
     count = axes.num_devices if isinstance(axes, mlir.ShardingContext) else axes.mesh.size
     names = context.platforms or context.module_context.platforms
-    return count, tuple("gpu" if name in ("cuda", "rocm") else name for name in names)
+    return count, tuple(map(_family, names))
+
+
+def lowering_device(context: Any) -> Any:
+    """A device that can compile for the platform, even if it only stands in for one; or None."""
+    backend, (count, platforms) = context.module_context.backend, lowering_targets(context)
+    devices = backend.local_devices() or backend.devices() if backend and count == 1 else []
+    return next((x for x in devices if (_family(x.platform),) == platforms), None)
+
+
+def _family(platform: str) -> str:
+    return "gpu" if platform in ("cuda", "rocm") else platform
 
 
 def lowered_shardings(values: Sequence[Any]) -> tuple[list[str | None], list[tuple[Shape, str]]]:

@@ -1,0 +1,18 @@
+"""What XLA:CPU does, which depends on the JAX that it came with. Nothing else asks the version."""
+
+import jax
+
+_VERSION = jax.__version_info__[:2]
+
+# Its kernel for bfloat16 matrices can give a bfloat16 result, and not only a float32 one.
+MULTIPLIES_INTO_BFLOAT16 = _VERSION >= (0, 11)
+# That kernel also takes a single row.
+MULTIPLIES_A_BFLOAT16_ROW = _VERSION >= (0, 12)
+# It widens a whole array of bfloat16 to read or write one slice of it in a loop.
+WIDENS_BFLOAT16_STACKS = _VERSION < (0, 11)
+# It runs `x @ w.T` for one row as one fast loop, in any type, and on a layer inside its stack.
+FUSES_ANY_TURNED_WEIGHT = _VERSION < (0, 11)
+# It does so for a narrow weight that is an array of its own, and is not scaled.
+FUSES_A_PLAIN_TURNED_WEIGHT = _VERSION >= (0, 12)
+# It may copy what a loop is given for its steps, only to put an axis of size 1 elsewhere.
+COPIES_STEPS_OF_ONE_ROW = _VERSION < (0, 11)

@@ -1,0 +1,1 @@
+"""Whether a rewrite is made: its estimate, the policy, and the bound on memory."""

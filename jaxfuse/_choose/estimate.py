@@ -1,0 +1,197 @@
+"""The time of the equations that a trade removes and adds: launches, arithmetic and copies."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of, xla_cpu
+from jaxfuse._base.options import Options
+from jaxfuse._choose.prices import THREADED_ENTRIES, TILE, Prices
+from jaxfuse._choose.proposal import Offer
+from jaxfuse._choose.sizes import Sizes
+from jaxfuse._graph.bodies import bodies_of
+from jaxfuse._graph.builder import shape
+from jaxfuse._graph.contraction import Contraction, Operand
+from jaxfuse._graph.graph import Fact, Graph
+from jaxfuse._graph.load import Loader
+from jaxfuse._graph.loop import steps_of
+from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT
+
+FREE = ("reshape", "squeeze", "broadcast_in_dim", "optimization_barrier")
+# A vector times a matrix of up to this size is fused with its neighbours: on a CPU, in a loop.
+FUSED_ENTRIES = 256
+# A convolution with more output channels than this gains nothing from sharing its windows.
+PANEL = 32
+# To write a slice in one of these types, XLA:CPU converts the whole array.
+NO_UPDATE_IN_PLACE = ("float8", "float4", *["bfloat16"] * xla_cpu.WIDENS_BFLOAT16_STACKS)
+
+
+class Estimate(NamedTuple):
+    seconds_before: float
+    seconds_after: float
+    copied_bytes: int
+    margin: float
+
+    @property
+    def speedup(self) -> float:
+        if not self.seconds_after:
+            return math.inf if self.seconds_before else 1.0
+        return self.seconds_before / self.seconds_after
+
+    @property
+    def saving(self) -> float:
+        return self.seconds_before - self.seconds_after
+
+
+@dataclass(frozen=True)
+class Estimator:
+    prices: Prices
+    size: Sizes
+    is_cpu: bool
+
+    def estimate(self, offer: Offer) -> Estimate:
+        graph, proposal, steps = offer.graph, offer.proposal, self.size(offer.proposal.steps)
+        removed = (*offer.members, *proposal.also_removed)
+        before = steps * sum(self.seconds(offer.home, eqn) for eqn in removed)
+        # Work on a loop's constants is done once for all steps, and on packed weights never.
+        after = sum(self.seconds(graph, eqn) / graph.reuse_of(eqn.invars) for eqn in offer.added)
+        written, read = _stored(offer)
+        after += self._copy(graph, read) + self._slices_written(graph, written, steps)
+        moves = [eqn for eqn in offer.added if name_of(eqn) in (*JOINS, "transpose")]
+        copies = (eqn.outvars[0] for eqn in moves if graph.reuse_of(eqn.invars) < math.inf)
+        copied = self.size.bytes(graph, [*copies, *written, *read])
+        is_free_merge = offer.rule in ("shared", "sum", "stack") and not moves
+        margin = 1 if proposal.is_same_work or is_free_merge else self.prices.margin
+        return Estimate(before + proposal.also_saved, after, copied, margin)
+
+    def seconds(self, graph: Graph, eqn: JaxprEqn, is_fused: bool = False) -> float:
+        """With `is_fused`, a light operation is part of a neighbour's kernel."""
+        name, prices = name_of(eqn), self.prices
+        if name in CONTRACTIONS:
+            return self._contraction(graph, Contraction.of(eqn))
+        if name in FREE or (name == "transpose" and _moves_nothing(eqn)):
+            return 0
+        if bodies := bodies_of(eqn):
+            return self._call(graph, eqn, bodies[-1].jaxpr)
+        # The pieces of a cut are read in place by whatever uses them, unless that is a dot.
+        launch = 0 if name in CUTS or (is_fused and name in LIGHT) else prices.launch
+        if name == "stack" and not self.is_cpu:
+            # An accelerator would have fused the work that makes each part into that part's dot.
+            launch *= 1 + sum(graph.producer(x, *ELEMENTWISE) is not None for x in eqn.invars)
+        if name in JOINS or name in ("transpose", "gather"):
+            return launch + self._copy(graph, eqn.outvars)
+        if name == "dynamic_update_slice":
+            return launch + self._copy(graph, eqn.invars[1:2])
+        return launch + prices.elementwise * sum(self.size.entries(graph, x) for x in eqn.outvars)
+
+    def seconds_in(self, jaxpr: Jaxpr) -> float:
+        body = Loader(Options()).load(jaxpr, [Fact()] * len(compat.opened(jaxpr).invars), None)
+        return self.prices.launch + sum(self.seconds(body, eqn, is_fused=True) for eqn in body.eqns)
+
+    def _call(self, graph: Graph, eqn: JaxprEqn, body: Jaxpr) -> float:
+        """Of a `cond`, the last branch: only rules make those that are compared."""
+        steps = self.size(steps_of(eqn)) if name_of(eqn) in ("scan", "while") else 1
+        seconds = steps * self.seconds_in(body)
+        if name_of(eqn) == "scan":
+            consts, carried = compat.scan_counts(eqn)
+            xs, ys = eqn.invars[consts + carried :], eqn.outvars[carried:]
+            seconds += steps * (carried + len(xs) + len(ys)) * self.prices.launch
+            seconds += self._copy(graph, xs) + self._slices_written(graph, ys, steps)
+        return seconds
+
+    def _contraction(self, graph: Graph, op: Contraction) -> float:
+        prices, (lhs, rhs) = self.prices, op.operands
+        left, right, results = (self.size.entries(graph, x) for x in (*op.eqn.invars, op.result))
+        count, columns = self._extent(graph, lhs, lhs.batch), self._extent(graph, rhs, rhs.free)
+        rows, depth = results // (count * columns or 1), right // (count * columns or 1)
+        seconds = prices.wait * _needs_other_devices(graph, op)
+        has_a_vector = op.is_dot and 1 in (rows, columns)
+        may_fuse = graph.runs > 1 or not self.is_cpu
+        is_small = may_fuse and has_a_vector and max(left, right) <= FUSED_ENTRIES
+        if depth == 1 or rows == columns == 1 or is_small:
+            return seconds + prices.elementwise * results * depth
+        seconds += self._copy(
+            graph, (x.value for x in op.operands if self._is_copied(graph, op, x))
+        )
+        if not (self.is_cpu and graph.is_only_reduced(op.result)):
+            seconds += prices.write * results
+        if not self.is_cpu:
+            # A dot is often two kernels: partial sums, and their total.
+            seconds += 1.5 * prices.launch + prices.read * (left + right)
+            return seconds + prices.multiplication * results * depth
+        if has_a_vector:
+            is_threaded = results * depth >= THREADED_ENTRIES
+            launch = prices.wait if is_threaded else prices.launch
+            return seconds + launch + prices.read * results * depth
+        # A kernel first packs its right operand, and a convolution's windows for each panel.
+        packed = right + self._windows(graph, op, rows * depth, left) * max(1, columns / PANEL)
+        multiplications = count * rows * depth * (columns + -columns % TILE)
+        seconds += 2 * prices.launch + 3 * prices.read * packed
+        # It has no kernel for integers, but for bytes that are summed in 32 bits.
+        types = [aval(x).dtype.name for x in (*op.eqn.invars, op.result)]
+        is_plain = "int" in types[-1] and types != ["int8", "int8", "int32"]
+        return seconds + (prices.write if is_plain else prices.multiplication) * multiplications
+
+    def _windows(self, graph: Graph, op: Contraction, entries: int, image: int) -> float:
+        """Those that overlap are gathered, at least two tiles' worth for each run of channels."""
+        if op.is_dot or entries <= image:
+            return 0
+        channels = self._extent(graph, op.operands[1], op.operands[1].summed)
+        return entries * max(1, 2 * TILE / channels)
+
+    def _is_copied(self, graph: Graph, op: Contraction, operand: Operand) -> bool:
+        """A dot needs its own copy of a piece; on a CPU, also of a broadcast or of mixed axes."""
+        value, source = operand.value, graph.viewed(operand.value)
+        if self.is_cpu and op.is_dot and not operand.is_in_order:
+            return True
+        is_piece = graph.producer(source, *CUTS, "slice", "dynamic_slice") is not None
+        is_spread = self.size.entries(graph, source) < self.size.entries(graph, value)
+        return (is_piece or (is_spread and self.is_cpu)) and graph.reuse_of([value]) == 1
+
+    def _copy(self, graph: Graph, values: Iterable[Atom]) -> float:
+        """XLA:CPU converts a type below 32 bits on the way in, and again on the way out."""
+        entries = (
+            self.size.entries(graph, x) * (3 if self.is_cpu and _is_narrow(x) else 1)
+            for x in values
+        )
+        return self.prices.copy * sum(entries)
+
+    def _slices_written(self, graph: Graph, arrays: Sequence[Atom], steps: int) -> float:
+        whole = [x for x in arrays if str(aval(x).dtype).startswith(NO_UPDATE_IN_PLACE)]
+        return self._copy(graph, arrays) + self.is_cpu * steps * self._copy(graph, whole)
+
+    def _extent(self, graph: Graph, operand: Operand, axes: Sequence[int]) -> int:
+        sizes = self.size.shape(graph, operand.value)
+        return math.prod(sizes[axis] for axis in axes)
+
+
+def _stored(offer: Offer) -> tuple[list[Atom], list[Atom]]:
+    """What a loop would newly write a slice of at every step, and what it would read one of."""
+    loop, replacements = offer.proposal.loop, offer.proposal.replacements
+    if loop is None:
+        return [], []
+    used = {x: None for eqn in offer.added for x in eqn.invars if isinstance(x, Var)}
+    fed = [new for old, new in replacements.items() if len(shape(new)) > len(shape(old))]
+    return [x for x in used if x in loop.histories], fed
+
+
+def _is_narrow(value: Atom) -> bool:
+    return hasattr(aval(value), "dtype") and aval(value).dtype.itemsize < 4
+
+
+def _moves_nothing(transpose: JaxprEqn) -> bool:
+    moved = [a for a in transpose.params["permutation"] if shape(transpose.invars[0])[a] != 1]
+    return moved == sorted(moved)
+
+
+def _needs_other_devices(graph: Graph, op: Contraction) -> bool:
+    """A sharded sum needs a reduction or a gather, and so does a mesh axis that is lost."""
+    kept = {name for names in graph.spec(op.result) or () for name in names}
+    return any(
+        names and (axis in operand.summed or not kept.issuperset(names))
+        for operand in op.operands
+        for axis, names in enumerate(graph.spec(operand.value) or ())
+    )

@@ -1,0 +1,1 @@
+"""The bound on temporary memory, as far as it can be kept without compiling."""

@@ -1,0 +1,79 @@
+"""What became of each group: for a report, and to tell one rewritten program from another."""
+
+from collections.abc import Iterable, Sequence
+
+from jax.extend.core import JaxprEqn
+from jaxfuse._base import display
+from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base.options import Options
+from jaxfuse._base.report import Group, Member
+from jaxfuse._base.rules import KINDS
+from jaxfuse._choose import describe
+from jaxfuse._choose.estimate import Estimate
+from jaxfuse._choose.policy import Answer
+from jaxfuse._choose.proposal import Offer
+from jaxfuse._choose.sizes import Sizes
+from jaxfuse._graph.builder import shape
+from jaxfuse._graph.graph import Graph
+
+
+class Record:
+    """It has `groups` only while `explaining`."""
+
+    def __init__(self, options: Options, size: Sizes, explaining: bool) -> None:
+        self._options, self._ranges, self.explaining = options, size.ranges, explaining
+        self.groups: list[Group] = []
+        self._made: list[tuple[str, Sequence[JaxprEqn]]] = []
+
+    @property
+    def rewrites(self) -> tuple[str, ...]:
+        """Those that were made, by their content: the rule, and the types that it worked on."""
+
+        def types(eqn: JaxprEqn) -> str:
+            return f"{eqn.primitive}({', '.join(map(_type_name, eqn.invars))})"
+
+        return tuple(f"{rule}: {' '.join(map(types, members))}" for rule, members in self._made)
+
+    def made(self, offer: Offer) -> None:
+        self._made.append((offer.rule, offer.members))
+
+    def answered(self, offer: Offer, estimate: Estimate | None, answer: Answer) -> None:
+        if self.explaining:
+            self.groups.append(self.group(offer, estimate, answer))
+
+    def refused(
+        self, graph: Graph, rule: str, members: Iterable[JaxprEqn], reason: str, advice: str = ""
+    ) -> None:
+        if self.explaining:
+            described = tuple(describe.member(graph, eqn) for eqn in members)
+            self.groups.append(
+                Group(rule, described, ranges=self._ranges, reason=reason, advice=advice)
+            )
+
+    def group(self, offer: Offer, estimate: Estimate | None, answer: Answer) -> Group:
+        members = tuple(describe.member(offer.home, eqn) for eqn in offer.members)
+        alike = [eqn for eqn in offer.added if eqn.primitive is offer.members[0].primitive]
+        shapes = tuple(map(shape, alike[-1].invars)) if alike else ()
+        if estimate is None:
+            return Group(offer.rule, members, 0, self._ranges, *answer, merged_shapes=shapes)
+        if is_nil := answer.is_yes and offer.proposal.prepares:
+            answer = Answer(True, offer.proposal.prepares)
+        gain = 1.0 if is_nil else estimate.speedup, shapes
+        saving = 0.0 if is_nil else estimate.saving * offer.graph.runs
+        advice = "" if answer.is_yes else self._advice(offer.rule, estimate, members)
+        copied = estimate.copied_bytes
+        return Group(offer.rule, members, copied, self._ranges, *answer, *gain, saving, advice)
+
+    def _advice(self, rule: str, estimate: Estimate, members: Sequence[Member]) -> str:
+        if self._options.policy != "auto" or KINDS[rule] != "merge":
+            return ""
+        if estimate.speedup >= estimate.margin:
+            return 'policy="always" or a policy function overrides that.'
+        joins_arguments = rule in ("shared", "sum") and all(m.paths[1] for m in members)
+        if joins_arguments and estimate.speedup < 1 and estimate.copied_bytes:
+            return "For inference with few rows, prepack makes that copy only once."
+        return 'policy="measure" would time it.' if estimate.speedup > 1.1 else ""
+
+
+def _type_name(value: Atom) -> str:
+    return f"{getattr(aval(value), 'dtype', '')}{display.shape(shape(value))}"

@@ -1,1 +1,0 @@
-"""What a rewrite is expected to cost, and who decides on it."""

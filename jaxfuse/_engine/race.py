@@ -1,0 +1,191 @@
+"""The race: time a few whole programs against each other, and remember the winner."""
+
+import functools
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jaxfuse._base import compat, timing
+from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.jitted import jit
+from jaxfuse._base.options import Options
+from jaxfuse._engine import memory_check, results, trial, tuning_cache
+from jaxfuse._engine.program import Program
+from jaxfuse._engine.rewrite import Setting
+from jaxfuse._engine.tuning_cache import Entry
+
+# The estimate's choice is the favourite. The bold one has every trade that is estimated to gain.
+ESTIMATED, WRITTEN, BOLD = "estimated", "as written", "bold"
+# A race has the least rounds whatever the time, and enough before its result counts as clear.
+LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 9, 40
+# To beat the favourite, a program must surely be faster, and probably by this much.
+BEYOND_NOISE = 1.02
+
+
+class Entrant(NamedTuple):
+    jaxpr: Jaxpr
+    setting: Setting
+    # By their content. Two entrants with the same ones are one program.
+    rewrites: Sequence[str]
+    # It makes the entrant's inputs from the program's.
+    prepare: Callable[..., Sequence[Any]] = lambda *inputs: inputs
+
+
+class Verdict(NamedTuple):
+    winner: str
+    note: str
+    # Whether the compiler has just shown that the winner keeps the bound on memory.
+    fits: bool = False
+
+
+class _CalledOff(Exception):
+    """With the reason, which holds for later processes too."""
+
+
+def verdict(
+    program: Program,
+    options: Options,
+    setting: Setting,
+    entrants: Mapping[str, Callable[[], Entrant]],
+    may_run: bool = True,
+    purpose: str = "call",
+) -> Verdict:
+    """From the tuning cache, or else from a race. `entrants` are planned only when needed."""
+    obstacle = trial.obstacle(program, options, setting)
+    if obstacle or not options.time_budget:
+        return untimed(obstacle or "time_budget is 0")
+    agree = trial.agreement(setting) if may_run else lambda value: value
+    key = tuning_cache.key_for(program, options, setting, purpose, *entrants)
+    with trial.unnoticed():
+        entry: Entry | None = agree(tuning_cache.load(key))
+    if entry and (winner := entry["winner"]) in entrants:
+        # A bucket's entry is for all its sizes, which are each planned in the way that won.
+        stored = entry["programs"][winner]["rewrites"]
+        if program.bucketed or stored == Counter(entrants[winner]().rewrites):
+            return Verdict(winner, entry["summary"])
+    if not may_run:
+        return Verdict(
+            ESTIMATED, "It will be timed on its first call. Until then the estimate stands."
+        )
+    race = _Race(
+        program, options, setting, agree, {name: plan() for name, plan in entrants.items()}
+    )
+    winner, is_lasting = ESTIMATED, True
+    try:
+        with trial.unnoticed():
+            winner, summary = race.run()
+    except _CalledOff as reason:
+        summary = untimed(str(reason)).note
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        is_full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+        cause = "there is no room for a trial" if is_full else "a trial failed on made-up inputs"
+        summary, is_lasting = untimed(cause).note, False
+    tuning_cache.store(
+        key, Entry(winner=winner, summary=summary, programs=race.evidence), is_lasting
+    )
+    return Verdict(winner, summary, "seconds" in race.evidence[winner])
+
+
+def untimed(cause: str) -> Verdict:
+    return Verdict(ESTIMATED, f"It was not timed, since {cause}, so the estimate stands.")
+
+
+class _Race:
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        setting: Setting,
+        agree: Callable[[Any], Any],
+        entrants: Mapping[str, Entrant],
+    ) -> None:
+        self.program, self.setting, self.agree = program, setting, agree
+        self.options, self.clock = options, options.clock or timing.Clock()
+        self.deadline = self.clock.now() + options.time_budget
+        # Of equal programs, the first stands for all.
+        names = {tuple(entrants[name].rewrites): name for name in reversed(list(entrants))}
+        self.entrants = {name: each for name, each in entrants.items() if name in names.values()}
+        self.original = names[tuple(entrants[WRITTEN].rewrites)]
+        self.evidence: dict[str, dict[str, Any]] = {
+            name: {"rewrites": Counter(each.rewrites)} for name, each in self.entrants.items()
+        }
+
+    def run(self) -> tuple[str, str]:
+        """The winner, and a sentence on it."""
+        if len(self.entrants) == 1:
+            return ESTIMATED, untimed("there is no other program").note
+        calls, remarks = self._starters()
+        if len(calls) == 1:
+            return self.original, " ".join(remarks)
+        times = self._times(calls)
+        winner = self._leader(times)[0]
+        for name, own in times.items():
+            speedup = timing.standing(times[self.original], own)
+            self.evidence[name] |= {"seconds": statistics.median(own), "speedup": list(speedup)}
+            self.evidence[name]["rounds"] = len(own)
+        others = (name for name in times if name != self.original)
+        ratios = ", ".join(f"{name} {self.evidence[name]['speedup'][1]:.2f}x" for name in others)
+        return winner, " ".join(
+            [f"Timed on this device, against the original: {ratios}.", *remarks]
+        )
+
+    def _starters(self) -> tuple[dict[str, timing.Call], list[str]]:
+        """Each program is compiled and run once. One that is wrong or too large does not start."""
+        given = trial.given_inputs(self.program, self.setting)
+        inputs = functools.cache(lambda: trial.inputs_for(self.program.source, self.setting, given))
+        room, calls, remarks, expected = self.clock.free_bytes(), {}, [], []
+        order = sorted(self.entrants, key=lambda name: name != self.original)
+        for index, name in enumerate(order):
+            entrant, start = self.entrants[name], self.clock.now()
+            jaxpr = trial.sure_to_end(entrant.jaxpr, bool(given))
+            types = trial.stand_ins_for(jaxpr, entrant.setting)
+            compiled: Any = jit(functools.partial(compat.evaluate, jaxpr)).lower(*types).compile()
+            sizes, compiling = compiled.memory_analysis(), self.clock.now() - start
+            temporary = self.evidence[name]["temp_bytes"] = sizes.temp_size_in_bytes
+            before = self.evidence[self.original]["temp_bytes"]
+            if memory_check.over_the_bound(before, temporary, self.options):
+                remarks.append(f"The {name} program would pass the bound on memory.")
+                continue
+            if self.agree(
+                sizes.argument_size_in_bytes + sizes.output_size_in_bytes + temporary > room
+            ):
+                raise MemoryError
+            operands = jax.device_put([*entrant.prepare(*inputs())], [x.sharding for x in types])
+            call, start = (
+                functools.partial(compiled, *jax.block_until_ready(operands)),
+                self.clock.now(),
+            )
+            found = jax.block_until_ready(call())
+            running = (2 + LEAST_ROUNDS) * len(order) * (self.clock.now() - start)
+            needed = (len(order) - index - 1) * compiling + running
+            if not index and self.agree(self.clock.now() + needed > self.deadline):
+                raise _CalledOff("that would take longer than time_budget")
+            found = results.samples(found)
+            expected = expected or found
+            if self.agree(results.agree(expected, found, self.program.source)):
+                calls[name] = call
+            else:
+                remarks.append(f"The {name} program gave other results on made-up inputs.")
+        return {name: calls[name] for name in self.entrants if name in calls}, remarks
+
+    def _times(self, calls: Mapping[str, timing.Call]) -> dict[str, list[float]]:
+        times: dict[str, list[float]] = {name: [] for name in calls}
+        rounds = self.clock.rounds(list(calls.values()), self.agree)
+        for count, seconds in enumerate(itertools.islice(rounds, MOST_ROUNDS), 1):
+            for own, each in zip(times.values(), seconds):
+                own.append(each)
+            is_late = count >= LEAST_ROUNDS and self.agree(self.clock.now() > self.deadline)
+            if is_late or (count >= ENOUGH_ROUNDS and self._leader(times)[1]):
+                break
+        return times
+
+    def _leader(self, times: Mapping[str, Sequence[float]]) -> tuple[str, bool]:
+        """With whether more rounds would hardly change that."""
+        favourite, *others = times
+        rivals = {name: timing.standing(times[favourite], times[name]) for name in others}
+        is_clear = all(not each.low <= BEYOND_NOISE <= each.high for each in rivals.values())
+        ahead = [name for name, x in rivals.items() if x.low > 1 and x.middle > BEYOND_NOISE]
+        return max(ahead, key=lambda name: rivals[name].middle, default=favourite), is_clear

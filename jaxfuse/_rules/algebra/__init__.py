@@ -1,0 +1,1 @@
+"""The same result from less arithmetic."""

@@ -1,0 +1,196 @@
+"""The "regroup" rule: `(a @ b) @ c` becomes `a @ (b @ c)`, and `x @ (w + a @ b)` stays factored.
+
+Other brackets make other intermediate values, so the product runs under the guard of `brackets`.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._choose.planner import Planner
+from jaxfuse._choose.proposal import Proposal
+from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.contraction import Contraction
+from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.pinning import written_precision
+from jaxfuse._graph.sharding import axis_labels
+from jaxfuse._graph.splice import can_splice, splice
+from jaxfuse._rules.algebra import brackets
+
+# Axes with the same number correspond.
+Labels = tuple[int, ...]
+# Only a large saving in multiplications is worth a check and a second form in the program.
+LEAST_SAVING = 2
+# The label of the guard's probes.
+PROBE = -1
+
+
+class Chain(NamedTuple):
+    """The axes of `(first . second) . other`, where `second` is to meet `other` first."""
+
+    first: Labels
+    second: Labels
+    inner: Labels
+    other: Labels
+    # Of `second . other`.
+    middle: Labels
+    result: Labels
+    # Of the written bracket, and of the dot that takes it in.
+    precisions: tuple[Any, Any]
+
+
+class Product(NamedTuple):
+    """`value` is `base + scale * dot`, by way of `steps`."""
+
+    dot: JaxprEqn
+    value: Var
+    steps: Sequence[JaxprEqn] = ()
+    scale: Atom | None = None
+    base: Atom | None = None
+
+
+def apply(graph: Graph, planner: Planner) -> None:
+    gone: set[JaxprEqn] = set()
+    for dot in graph.of_kind(["dot_general"]):
+        product = _follow(graph, dot)
+        users = [
+            user for user in graph.users[product.value] if user and name_of(user) == "dot_general"
+        ]
+        members = [dot, *users]
+        if len(set(users)) < len(graph.users[product.value]) or not gone.isdisjoint(members):
+            continue
+        if not all(_is_plain(graph, each, like=dot) for each in members):
+            continue
+        forms = [min(_forms(graph, product, user), key=lambda form: form[0]) for user in users]
+        replaced = members if product.base is None else [dot]
+        written = sum(Contraction.of(eqn).multiplications for eqn in replaced)
+        if LEAST_SAVING * sum(cost for cost, *_ in forms) <= written:
+            propose = functools.partial(_propose, graph, product, forms)
+            if planner.rewrite(graph, "regroup", members, propose):
+                gone.update(members)
+
+
+def _follow(graph: Graph, dot: JaxprEqn) -> Product:
+    """A subtraction is not followed: its terms may be there to cancel."""
+    found = Product(dot, dot.outvars[0])
+    for name in "mul", "add":
+        user = graph.sole_user(found.value)
+        if user is None or name_of(user) != name or aval(user.outvars[0]) != aval(found.value):
+            continue
+        (other,) = (x for x in user.invars if x is not found.value)
+        if shape(other) == (() if name == "mul" else shape(found.value)):
+            part = {"scale" if name == "mul" else "base": other}
+            found = found._replace(value=user.outvars[0], steps=[*found.steps, user], **part)
+    return found
+
+
+def _is_plain(graph: Graph, eqn: JaxprEqn, like: JaxprEqn) -> bool:
+    values, dtype = (*eqn.invars, *eqn.outvars), aval(like.outvars[0]).dtype
+    return (
+        dtype in (jnp.float32, jnp.float64)
+        and all(aval(x).dtype == dtype for x in values)
+        and (eqn.ctx, written_precision(eqn)) == (like.ctx, written_precision(like))
+        and Contraction.of(eqn).is_symmetric
+        and can_splice(graph, values)
+    )
+
+
+def _forms(graph: Graph, product: Product, user: JaxprEqn) -> list[tuple[int, Chain, list[Atom]]]:
+    """For either factor going first: the multiplications, the axes, and the three operands."""
+    side = 0 if user.invars[0] is product.value else 1
+    inside, outside = axis_labels(graph, product.dot) or [], axis_labels(graph, user) or []
+    names = {("user", theirs): ("dot", ours) for ours, theirs in zip(inside[2], outside[side])}
+    numbers: dict[Any, int] = {}
+
+    def numbered(owner: str, labels: Sequence[Any]) -> Labels:
+        keys = (names.get((owner, label), (owner, label)) for label in labels)
+        return tuple(numbers.setdefault(key, len(numbers)) for key in keys)
+
+    a, b, inner = (numbered("dot", own) for own in inside)
+    other, result = numbered("user", outside[1 - side]), numbered("user", outside[2])
+    operands = [*product.dot.invars, user.invars[1 - side]]
+    sizes = {n: size for own, x in zip((a, b, other), operands) for n, size in zip(own, shape(x))}
+    forms, precisions = [], (product.dot.params["precision"], user.params["precision"])
+    for first, second, order in (a, b, (0, 1, 2)), (b, a, (1, 0, 2)):
+        # The larger operand leads, so that a backward pass shares the forward pass's product.
+        pair = sorted((other, second), key=lambda own: -math.prod(sizes[n] for n in own))
+        middle = tuple(n for n in dict.fromkeys(sum(pair, ())) if n in {*first, *result})
+        chain = Chain(first, second, inner, other, middle, result, precisions)
+        dots = {*second, *other}, {*first, *middle}
+        cost = sum(math.prod(sizes[n] for n in axes) for axes in dots)
+        forms.append((cost, chain, [operands[index] for index in order]))
+    return forms
+
+
+def _propose(
+    graph: Graph, product: Product, forms: Sequence[Any], members: Sequence[JaxprEqn]
+) -> Proposal:
+    extras = {k: x for k, x in [("scale", product.scale), ("base", product.base)] if x is not None}
+    replacements = {}
+    for user, (_, chain, operands) in zip(members[1:], forms):
+        values = map(graph.current, [*operands, *extras.values()])
+        static = {"chain": chain, "names": tuple(extras), "sizes": shape(user.outvars[0])}
+        (replacements[user.outvars[0]],) = splice(
+            Builder(graph, user), _regrouped, *values, **static
+        )
+    return Proposal(replacements, product.steps)
+
+
+def _regrouped(
+    *values: jax.Array, chain: Chain, names: Sequence[str], sizes: Sequence[int]
+) -> jax.Array:
+    first, second, other, *rest = values
+    scale, base = map(dict(zip(names, rest)).get, ("scale", "base"))
+    contract = functools.partial(_contract, precision=chain.precisions[1])
+
+    def as_written() -> jax.Array:
+        inner = _contract(
+            first, chain.first, second, chain.second, chain.inner, chain.precisions[0]
+        )
+        inner = inner if scale is None else lax.mul(inner, scale)
+        inner = inner if base is None else lax.add(base, inner)
+        return contract(other, chain.other, inner, chain.inner, chain.result)
+
+    others, middles, results = ((PROBE, *x) for x in (chain.other, chain.middle, chain.result))
+
+    def outer(x: jax.Array) -> jax.Array:
+        if scale is None:
+            return contract(x, middles, first, chain.first, results)
+        # Up before the dot and down after it, so that nothing underflows and is then enlarged.
+        up = lax.max(lax.abs(scale), lax.full_like(scale, 1))
+        product = contract(lax.mul(x, up), middles, first, chain.first, results)
+        return lax.mul(product, lax.div(scale, up))
+
+    moved = brackets.Moved(
+        inner=lambda x: contract(x, others, second, chain.second, middles),
+        outer=outer,
+        base=None if base is None else lambda x: contract(x, others, base, chain.inner, results),
+        kept={a: chain.middle.index(n) for a, n in enumerate(chain.other) if n in chain.middle},
+        sides=[
+            [axis for axis, n in enumerate(chain.result) if n not in labels]
+            for labels in (chain.other, chain.inner)
+        ],
+    )
+    return brackets.guarded(moved, other, sizes, as_written)
+
+
+def _contract(
+    x: jax.Array, xs: Labels, y: jax.Array, ys: Labels, result: Labels, precision: Any
+) -> jax.Array:
+    common = [n for n in xs if n in ys]
+    batch, summed = [n for n in common if n in result], [n for n in common if n not in result]
+    made = [*batch, *(n for n in (*xs, *ys) if n not in common)]
+    swapped = [*batch, *(n for n in (*ys, *xs) if n not in common)]
+    # XLA is slow where a vector meets the last axis of a matrix on its right.
+    is_turned = x.ndim == 1 < y.ndim and summed == [ys[-1]]
+    if swapped == list(result) and (made != swapped or is_turned):
+        return _contract(y, ys, x, xs, result, precision)
+    numbers: Any = [[[own.index(n) for n in axes] for own in (xs, ys)] for axes in (summed, batch)]
+    product = lax.dot_general(x, y, numbers, precision)
+    return lax.transpose(product, [made.index(n) for n in result])

@@ -1,0 +1,123 @@
+"""The "pieces" rule: a huge value between two dots is made and used up a piece at a time.
+
+Attention's scores are such a value. Whole, they need memory that the system maps at every call.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
+from jaxfuse._base.sequences import with_item
+from jaxfuse._choose.planner import Planner
+from jaxfuse._choose.proposal import Proposal
+from jaxfuse._graph.builder import Builder, entries, shape
+from jaxfuse._graph.contraction import Contraction
+from jaxfuse._graph.graph import Fact, Graph, unscoped
+from jaxfuse._graph.splice import can_splice, splice
+from jaxfuse._rules import along
+
+# A loop costs threads some of their work, which only the mapping of fresh memory outweighs. That is
+# paid once for all steps of an outer loop, and is lost beside more multiplications for each entry.
+MOST_MULTIPLICATIONS = 384
+LEAST_BYTES, PIECE_BYTES = 40 * 2**20, 10 * 2**20
+# The last dot's result is at most this part of the huge value.
+LEAST_SHRINKING = 4
+
+
+class Chain(NamedTuple):
+    # From the first equation to the last, which alone makes a value that is used elsewhere.
+    region: along.Region
+    huge: Var
+    pieces: int
+
+
+def apply(graph: Graph, planner: Planner) -> None:
+    gone: set[JaxprEqn] = set()
+    for last in graph.of_kind(["dot_general"]) if graph.runs == 1 else ():
+        huge = max(last.invars, key=_bytes)
+        if _bytes(huge) < max(LEAST_BYTES, LEAST_SHRINKING * _bytes(last.outvars[0])):
+            continue
+        chains = (_chain(graph, last, huge, axis) for axis in range(len(shape(last.outvars[0]))))
+        chain = next(filter(None, chains), None)
+        if chain and gone.isdisjoint(chain.region):
+            most = MOST_MULTIPLICATIONS * entries(huge)
+            dots = [eqn for eqn in chain.region if name_of(eqn) == "dot_general"]
+            is_light = sum(Contraction.of(dot).multiplications for dot in dots) <= most
+            propose = functools.partial(_propose, graph, chain)
+            if is_light and planner.rewrite(graph, "pieces", dots, propose):
+                gone.update(chain.region)
+
+
+def _bytes(value: Atom) -> int:
+    return entries(value) * max(4, aval(value).dtype.itemsize)
+
+
+def _chain(graph: Graph, last: JaxprEqn, huge: Atom, axis: int) -> Chain | None:
+    """All that makes the huge operand of `last` from smaller values, cut along a result's axis."""
+    size = shape(last.outvars[0])[axis]
+    most = size if isinstance(size, int) else 0
+    counts = (n for n in range(2, most + 1) if size % n == 0 and _bytes(huge) <= n * PIECE_BYTES)
+    count = next(counts, None)
+
+    def enters(eqn: JaxprEqn) -> bool:
+        is_large = LEAST_SHRINKING * max(map(_bytes, (*eqn.invars, *eqn.outvars))) > _bytes(huge)
+        return is_large or name_of(eqn) != "dot_general"
+
+    if count is None or not isinstance(huge, Var):
+        return None
+    region = dict(reversed(along.region(graph, last.outvars[0], axis, enters).items()))
+    made = {eqn.outvars[0] for eqn in region}
+    inputs = [x for eqn in region for x in eqn.invars if isinstance(x, Var) and x not in made]
+    has_huge_input = any(LEAST_SHRINKING * _bytes(x) > _bytes(huge) for x in inputs)
+    has_first_dot = sum(name_of(eqn) == "dot_general" for eqn in region) > 1
+    is_plain = can_splice(graph, [*inputs, *made])
+    return Chain(region, huge, count) if has_first_dot and is_plain and not has_huge_input else None
+
+
+def _propose(graph: Graph, chain: Chain, members: Sequence[JaxprEqn]) -> Proposal:
+    last, (axis, _) = list(chain.region.items())[-1]
+    size, piece = shape(last.outvars[0])[axis] // chain.pieces, Graph(compat.opened(graph.like))
+    inputs: dict[tuple[Atom, int | None], Var] = {}
+
+    def cut(value: Atom, axis: int | None) -> Atom:
+        if isinstance(value, Var) and (value, axis) not in inputs:
+            sizes = shape(value) if axis is None else with_item(shape(value), axis, size)
+            inputs[value, axis] = piece.new_input(aval(value).update(shape=sizes), Fact())
+        return inputs[value, axis] if isinstance(value, Var) else value
+
+    piece.set_outputs([along.on_a_part(piece, chain.region, size, cut)[last.outvars[0]]])
+    piece.effects = frozenset()
+    operands = (graph.current(value) for value, _ in inputs)
+    static = {"piece": piece.to_jaxpr(), "axes": tuple(axis for _, axis in inputs)}
+    (result,) = splice(
+        Builder(graph, unscoped(last)),
+        _in_pieces,
+        *operands,
+        axis=axis,
+        count=chain.pieces,
+        **static,
+    )
+    return Proposal({last.outvars[0]: result})
+
+
+def _in_pieces(
+    *operands: jax.Array, piece: Jaxpr, axes: Sequence[int | None], axis: int, count: int
+) -> jax.Array:
+    (part,) = (var.aval for var in piece.outvars)
+
+    def step(carry: tuple[Any, jax.Array], _: None) -> tuple[tuple[Any, jax.Array], None]:
+        (start, whole), size = carry, part.shape[axis]
+        cut = functools.partial(along.window, start=start, size=size)
+        parts = (x if a is None else cut(x, axis=a) for x, a in zip(operands, axes))
+        (result,) = compat.evaluate(piece, *parts)
+        whole = lax.dynamic_update_slice_in_dim(whole, result, start, axis)
+        return (lax.add(start, np.int32(size)), whole), None
+
+    whole = lax.full(with_item(part.shape, axis, count * part.shape[axis]), 0, part.dtype)
+    return lax.scan(step, (np.int32(0), whole), length=count)[0][1]

@@ -1,0 +1,1 @@
+"""Work leaves a loop, or the loop stores less."""

@@ -1,0 +1,130 @@
+"""The "hoist" rule: a dot that no carry feeds is done for all steps at once."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._choose.planner import Planner
+from jaxfuse._choose.proposal import Proposal
+from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.contraction import Contraction
+from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.loop import Carry, Loop, add_scan
+from jaxfuse._graph.primitives import LIGHT
+
+
+def apply(loop: Loop, planner: Planner) -> None:
+    if not loop.is_scan:
+        return
+    if loop.recomputes:
+        reason = "Doing all steps at once would store what `checkpoint` is meant to save."
+        if dots := loop.body.of_kind(["dot_general"]):
+            planner.near_miss(loop.body, "hoist", dots, reason)
+        return
+    invariant, counters = loop.invariants(), _counters(loop)
+    foreseeable = {*invariant, *loop.xs, *(carry.inner for carry in counters)}
+    all_steps = functools.cache(functools.partial(_for_all_steps, loop, counters))
+
+    def propose(members: Sequence[JaxprEqn]) -> Proposal:
+        op, build = Contraction.of(members[0]), loop.builder_outside(members[0])
+        fixed = [operand.value in invariant for operand in op.operands]
+        role = "free" if any(fixed) else "batch"
+        lhs, rhs = (
+            x.holding(*loop.before_loop([x.value]))
+            if same
+            else x.with_new_axis(all_steps(x.value), role)
+            for x, same in zip(op.operands, fixed)
+        )
+        axis = 0 if role == "batch" else len(lhs.batch) + fixed[0] * len(lhs.free)
+        result = build.move_axis(op.emit(build, lhs, rhs, new_axis=axis), axis, 0)
+        return Proposal({op.result: result}, loop=loop)
+
+    def is_foreseeable(x: Atom) -> bool:
+        return not isinstance(x, Var) or x in foreseeable or x in loop.xs
+
+    def hoist(eqn: JaxprEqn) -> bool:
+        offer = planner.choose(loop.outer, "hoist", [[eqn]], propose, loop.body)
+        for inner, value in offer.proposal.replacements.items() if offer else ():
+            loop.feed(inner, value, sliced=True)
+        return offer is not None
+
+    for eqn in loop.body.of_kind(LIGHT | {"dot_general"}):
+        loop.body.refresh(eqn)
+        if eqn.outvars[0] in invariant:
+            continue
+        if name_of(eqn) in LIGHT:
+            foreseeable.update(eqn.outvars if all(map(is_foreseeable, eqn.invars)) else ())
+        elif not Contraction.of(eqn).mergeable:
+            continue
+        elif all(map(is_foreseeable, eqn.invars)):
+            hoist(eqn)
+        elif halves := _halves(loop.body, Contraction.of(eqn), is_foreseeable, invariant):
+            early, total = halves
+            if hoist(early):
+                loop.body.redirect({eqn.outvars[0]: total})
+
+
+def _halves(
+    body: Graph, op: Contraction, is_foreseeable: Callable[[Atom], bool], invariant: set[Var]
+) -> tuple[JaxprEqn, Atom] | None:
+    """For `concatenate([x, h]) @ w`: a dot on `x` alone, and the sum that gives the same result."""
+    build, dtype = Builder(body, op.eqn), aval(op.result).dtype
+    # The halves are added in the type of the result.
+    is_whole = all(body.shards(x.value, axis) == 1 for x in op.operands for axis in x.summed)
+    if dtype.itemsize < 4 or not op.is_symmetric or not is_whole:
+        return None
+    for side, (rows, weight) in enumerate([op.operands, op.operands[::-1]]):
+        join = body.producer(rows.value, "concatenate")
+        if not join or weight.value not in invariant or (join.params["dimension"],) != rows.summed:
+            continue
+        runs = [list(run) for _, run in itertools.groupby(join.invars, is_foreseeable)]
+        # A half that is the same at every step is no work for all steps.
+        is_fixed = any(all(x in invariant for x in run if isinstance(x, Var)) for run in runs)
+        if len(runs) != 2 or is_fixed:
+            continue
+        try:
+            parts = [build.join(run, *rows.summed) for run in runs]
+        except Refusal:
+            return None
+        blocks = build.split(
+            weight.value, [shape(x)[rows.summed[0]] for x in parts], *weight.summed
+        )
+        pairs = zip(map(rows.holding, parts), map(weight.holding, blocks))
+        products = [op.emit(build, w, x) if side else op.emit(build, x, w) for x, w in pairs]
+        invariant.update(x for x in blocks if isinstance(x, Var))
+        return body.source(products[not is_foreseeable(runs[0][0])]), build.apply(
+            lax.add, *products
+        )
+    return None
+
+
+def _counters(loop: Loop) -> dict[Carry, Atom]:
+    """Scalar carries that follow from nothing but themselves, like the index of a `fori_loop`."""
+    pairs = [(c, after) for c, after in zip(loop.carries, loop.body.outputs) if not shape(c.inner)]
+    counters = {}
+    for carry, after in pairs:
+        step = loop.body.producer(after, "add", "sub")
+        if step and all(
+            x is carry.inner or x in loop.consts for x in step.invars if isinstance(x, Var)
+        ):
+            counters[carry] = after
+    return counters
+
+
+def _for_all_steps(loop: Loop, counters: dict[Carry, Atom], value: Var) -> Atom:
+    """Every step's `value`: an input of the loop, or the result of a light loop before it."""
+    if value in loop.xs:
+        return loop.outer.current(loop.xs[value])
+    eqns = loop.body.ancestors([*counters.values(), value])
+    initial = {carry.inner: carry.initial for carry in counters}
+    prelude = Graph(loop.body.like)
+    values: dict[Var, Atom] = {var: var for var in (*loop.consts, *initial, *loop.xs)}
+    prelude.replay(eqns, values)
+    prelude.set_outputs(values[x] for x in (*counters.values(), value) if isinstance(x, Var))
+    prelude.effects = frozenset()
+    result = add_scan(loop.outer, loop.eqn, prelude, loop.consts, initial, loop.xs)[-1]
+    loop.outer.specs[result] = loop.outer.specs[loop.for_all_steps(value)]
+    return result

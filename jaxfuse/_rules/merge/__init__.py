@@ -1,0 +1,1 @@
+"""Operations that can run together become one."""

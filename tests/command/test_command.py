@@ -1,0 +1,181 @@
+"""`python -m jaxfuse script.py`."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from optional_nnx import Missing, nnx
+from scripts import assert_same_under_the_command
+
+HEADS = """
+import jax, jax.numpy as jnp
+heads, x = [jnp.full((256, 2), i / 9) for i in range(12)], jnp.ones((512, 256))
+def predict(heads, x):
+    return jnp.stack([x @ w for w in heads]).mean()
+"""
+KERAS = """
+import os
+os.environ["KERAS_BACKEND"] = "jax"
+import keras, numpy as np
+keras.utils.set_random_seed(0)
+model = keras.Sequential([keras.Input((8, 8, 4)), keras.layers.DepthwiseConv2D(3)])
+model.compile("sgd", "mse")
+x = np.random.default_rng(0).normal(size=(64, 8, 8, 4))
+print(np.round(model.fit(x, x[:, 2:, 2:], epochs=2, verbose=0).history["loss"], 3))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(script, *words, command=("-m", "jaxfuse")):
+        (tmp_path / "script.py").write_text(script)
+        words = [sys.executable, *command, *(words or ["script.py"])]
+        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, env=os.environ)
+
+    return run
+
+
+def test_output_arguments_variables_and_status_are_the_scripts_own(run, tmp_path):
+    (tmp_path / "beside.py").write_text("name = 'found'")
+    script = f"""
+import os, sys, beside
+os.environ["JAX_ENABLE_X64"] = "1"
+{HEADS}
+@jax.jit(static_argnums=2)
+def step(heads, x, scale):
+    return scale * predict(heads, x)
+print(__name__, sys.argv, beside.name, x.dtype, f"{{step(heads, x, 2):.3f}}")
+sys.exit(7)
+"""
+    words = "script.py", "--policy", "mine", "--", "-h"
+    ours, plain = run(script, *words), run(script, *words, command=())
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.returncode == 7 and "float64" in ours.stdout
+    assert "rewrote 1 of 1" in ours.stderr and "step  1 shared" in ours.stderr
+
+
+def test_the_jits_of_libraries_are_decorated_and_timed(run):
+    script = f"{HEADS}\nimport equinox\nprint(equinox.filter_jit(predict)(heads, x))\n"
+    if has_nnx := not isinstance(nnx, Missing):
+        script += "from flax import nnx\nprint(nnx.jit(predict)(heads, x))\n"
+    done = run(script, "--compare", "--explain", "--rules", "shared", "script.py")
+    steps = 1 + has_nnx
+    assert done.returncode == 0 and f"rewrote {steps} of {steps}" in done.stderr
+    assert done.stderr.count("Speed-up: ") == done.stderr.count("12 as written, 1 after") == steps
+    assert "script.py:5" in done.stderr and re.search("expected +measured", done.stderr)
+
+
+def test_keras_fits_to_the_same_losses(run):
+    ours = run(KERAS)
+    assert ours.stdout == run(KERAS, command=()).stdout != ""
+    assert "depthwise" in ours.stderr
+
+
+def test_an_error_in_the_script_is_its_own(run):
+    done = run("raise LookupError('no such layer')")
+    assert done.returncode == 1 and done.stderr.endswith("LookupError: no such layer\n")
+
+
+ALIKE = {
+    "a thread that outlives the main code": """
+import pickle, threading
+class Checkpoint: pass
+def save():
+    threading.main_thread().join()
+    print(len(pickle.dumps(Checkpoint())), jax.jit(lambda x: x @ x)(jnp.eye(2)))
+threading.Thread(target=save).start()
+""",
+    "spawned workers": """
+import multiprocessing
+def square(n): return n * n
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.map(square, [3]), __spec__, __package__, type(__loader__), type(__builtins__))
+""",
+    "tracing, and clearing it": """
+def f(x):
+    print("traced")
+    return x @ x
+x = jnp.eye(2)
+jax.eval_shape(f, x), jax.jit(f)(x), jax.jit(f, keep_unused=True)(x)
+jax.jit(f).clear_cache()
+print("cleared", jax.jit(f)(x), jax.jit(f).__name__, jax.jit(f).__wrapped__ is f)
+for g in jax.jit(f), jax.jit(f, out_shardings=x.sharding), jax.jit(jax.jit(f)):
+    g(x), g(x), g.clear_cache(), print("cleared"), g(x)
+""",
+    "an interpreter that knows only jit": """
+def names(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield from names(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else [eqn.primitive]
+print(*names(jax.make_jaxpr(jax.jit(lambda x: jnp.sin(x @ x)))(jnp.eye(2))))
+""",
+    "looking for NaNs": """
+import pickle
+jax.config.update("jax_debug_nans", True)
+try:
+    jax.jit(lambda x: jnp.log(-x @ x))(jnp.eye(2))
+except FloatingPointError as error:
+    print(error, pickle.loads(pickle.dumps(jax.jit)) is jax.jit)
+""",
+    "closed streams": """
+import sys
+print(jax.jit(lambda x: x @ x)(jnp.eye(2)))
+sys.stdout.close(), sys.stderr.close()
+""",
+}
+
+
+@pytest.mark.parametrize("name", ALIKE)
+def test_a_script_does_what_it_does_under_python(tmp_path, name):
+    assert_same_under_the_command(tmp_path, ALIKE[name])
+
+
+def test_a_jit_is_rewritten_under_transformations_and_with_refs(run):
+    script = f"""{HEADS}
+step = jax.jit(predict)
+jax.grad(step)(heads, x), jax.vmap(step, (None, 0))(heads, x[None])
+jax.lax.scan(lambda _, x: (None, step(heads, x)), None, x[None])
+@jax.jit
+def add_up(total, heads, x):
+    total[...] += step(heads, x)
+add_up(total := jax.new_ref(0.0), heads, x)
+print(round(float(total[...])))
+"""
+    done = run(script, "--policy", "always", "script.py")
+    assert done.stdout == "156\n" and "rewrote 5 of 5" in done.stderr
+
+
+def test_compare_keeps_no_model_alive(run):
+    script = f"""{HEADS}
+import gc, weakref
+class Model:
+    def apply(self, x):
+        f = jax.custom_vjp(jax.jit(lambda x: predict(self.heads, x)))
+        f.defvjp(lambda x: (predict(self.heads, x), None), lambda _, g: (g * self.heads[0],))
+        return f(x)
+model = Model()
+model.heads = [w + 1 for w in heads]
+weight = weakref.ref(model.heads[0])
+jax.jit(model.apply)(x)
+del model
+gc.collect(), jax.clear_caches(), gc.collect()
+print(weight())
+"""
+    done = run(script, "--compare", "script.py")
+    assert done.stdout == "None\n" and "Speed-up" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["other.py"], "there is no script 'other.py'"),
+        (["--policy", "fast", "script.py"], "invalid choice"),
+        (["--rules", "shared,fuse", "script.py"], "got 'fuse'"),
+        (["--fast", "script.py"], "unrecognized arguments: --fast"),
+    ],
+)
+def test_a_mistake_gets_a_clear_error_and_runs_nothing(run, words, message):
+    done = run("print('ran')", *words)
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr

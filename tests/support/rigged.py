@@ -1,0 +1,88 @@
+"""Estimates and clocks with a known answer, so that small programs provoke rewrites."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import re
+from unittest import mock
+
+import jaxfuse
+from jaxfuse._base import timing
+from jaxfuse._choose.estimate import Estimator
+from jaxfuse._choose.memory.budget import MemoryBudget
+from jaxfuse._choose.policy import Answer, Policy
+from jaxfuse._rules.cpu import layout, narrow, pieces, slices, swap, tiny, turn, widening
+from jaxfuse._rules.loops import blocks
+from jaxfuse._rules.merge import shared
+from jaxfuse._transform import wrappers
+
+
+class Clock(timing.Clock):
+    """It times a compiled program by its number of dots, and counts what it is asked."""
+
+    platform = "cpu"
+
+    def __init__(self):
+        self.races = self.rounds_run = 0
+        self.seconds_by_dots, self.room, self.seconds_per_look = lambda dots: dots, math.inf, 0
+        self.seconds_per_round, self.time, self.calls = 0, 0, []
+
+    def now(self):
+        self.time += self.seconds_per_look
+        return self.time
+
+    def rounds(self, calls, agree):
+        self.races, self.calls = self.races + 1, calls
+        counts = [_dots(call) for call in calls]
+        while True:
+            self.rounds_run += 1
+            self.time += self.seconds_per_round
+            yield [self.seconds_by_dots(count) for count in counts]
+
+    def free_bytes(self):
+        return self.room
+
+    def decorate(self, fn, **options):
+        """`combine_parallel`, with this clock passed in."""
+        parsed = wrappers.options_of(jaxfuse.combine_parallel(fn, **options))
+        return wrappers.combined(fn, dataclasses.replace(parsed, clock=self))
+
+
+@contextlib.contextmanager
+def every_merge_wins():
+    """Only dots take time, on any platform, and an export needs no unmerged form for huge sizes."""
+    with (
+        mock.patch.object(Estimator, "_contraction", lambda *_: 1e3),
+        mock.patch.object(shared, "DOT_MERGER_BYTES", 0),
+        mock.patch.object(MemoryBudget, "spent", {}),
+        mock.patch.object(timing, "rounds", _rounds),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def every_rewrite_wins():
+    """At any size, and whatever its estimate."""
+    with (
+        mock.patch.object(Policy, "by_estimate", lambda *_: Answer(True, "It is rigged.")),
+        mock.patch.object(MemoryBudget, "has_room_for", lambda *_: False),
+        mock.patch.multiple(blocks, LEAST_STEPS=2, CPU_BLOCK_BYTES=400),
+        mock.patch.multiple(layout, LEAST_ENTRIES=1, LEAST_RATIO=1.1, LEAST_USES=2),
+        mock.patch.multiple(narrow, THREADED_ENTRIES=1, CACHE_BYTES=0, TILE=math.inf),
+        mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=1024),
+        mock.patch.multiple(slices, LEAST_LAYER_ENTRIES=1, LEAST_RATIO=0),
+        mock.patch.multiple(swap, LEAST_ENTRIES=1, TILE=1),
+        mock.patch.multiple(tiny, LEAST_ROWS=8),
+        mock.patch.multiple(turn, LEAST_ENTRIES=1),
+        mock.patch.multiple(widening, LEAST_ENTRIES=1),
+    ):
+        yield
+
+
+def _rounds(calls, agree=None):
+    return itertools.repeat([1 + _dots(call) for call in calls])
+
+
+def _dots(call):
+    return len(re.findall(r" (?:dot|convolution)\(", call.func.as_text()))
