@@ -4,7 +4,6 @@ python -m benchmarks.bounds [WORKLOAD ...] [--save FILE]
 """
 
 import argparse
-import json
 import math
 from collections import Counter
 from pathlib import Path
@@ -18,7 +17,7 @@ from jaxfuse._base import timing
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.primitives import CONTRACTIONS
 
-from benchmarks import race, suites, variants
+from benchmarks import race, saved, suites, variants
 from benchmarks.workloads import normal
 
 SQUARE, ROUNDS = 768, 15
@@ -55,14 +54,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("workloads", nargs="*", default=["libraries"])
-    parser.add_argument("--save", type=Path, help="write the results as JSON")
+    parser.add_argument("--save", type=Path, help="write the results to this file")
     options = parser.parse_args()
     rows = {}
     for workload in suites.matching(options.workloads, parser.error):
         rows[workload] = bounds(workload)
         print(f"{workload:26}", rows[workload], flush=True)
     if options.save:
-        options.save.write_text(json.dumps(race.machine() | {"workloads": rows}, indent=1) + "\n")
+        saved.write(options.save, race.machine() | {"workloads": rows})
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ choice between Triton and cuBLAS may differ from a real run's.
 """
 
 import argparse
-import json
 import math
 import re
 import statistics
@@ -20,7 +19,7 @@ import jaxfuse
 from jax.experimental import topologies
 from jaxfuse._graph.loop import ASSUMED_STEPS
 
-from benchmarks import suites
+from benchmarks import saved, suites
 
 FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
 FREE |= {"add-dependency", "after-all", "opt-barrier"}
@@ -105,10 +104,10 @@ def main() -> None:
     )
     parser.add_argument("workloads", nargs="*", default=["*"])
     parser.add_argument("--policy", default="auto", choices=["auto", "always"])
-    parser.add_argument("--save", type=Path, help="add the results to this JSON file")
+    parser.add_argument("--save", type=Path, help="add the results to this file")
     options = parser.parse_args()
     is_begun = options.save and options.save.exists()
-    rows: dict[str, Any] = json.loads(options.save.read_text())["workloads"] if is_begun else {}
+    rows: dict[str, Any] = saved.read(options.save)["workloads"] if is_begun else {}
     for name in suites.matching(options.workloads, parser.error):
         work = suites.WORKLOADS[name]()
         ours = jaxfuse.combine_parallel(work.step, policy=options.policy)
@@ -117,7 +116,7 @@ def main() -> None:
         print(f"{name:26}", ", ".join(cells), flush=True)
         if options.save:
             results = {"jax": jax.__version__, "device": "an H100, compiled for and not run"}
-            options.save.write_text(json.dumps(results | {"workloads": rows}, indent=1) + "\n")
+            saved.write(options.save, results | {"workloads": rows})
     for suite, members in suites.SUITES.items():
         own = [rows[name] for name in members if name in rows]
         if ratios := [row["jit"]["launches"] / row["auto"]["launches"] for row in own]:

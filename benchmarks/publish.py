@@ -14,8 +14,9 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from benchmarks import audit
+from benchmarks import saved
 from benchmarks.race import speedup, summary
+from benchmarks.saved import Results
 from benchmarks.suites import SUITES
 from benchmarks.variants import NAMES
 
@@ -23,7 +24,6 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 TITLES = {name: name.replace("_", " ") for name in NAMES if name != "relax"}
 TITLES |= {"enzyme": "Enzyme-JAX", "torch": "PyTorch", "packed": "prepack", "auto": "decorator"}
-Results = dict[str, Any]
 Row = dict[str, Any]
 Columns = dict[str, Callable[[Row], str]]
 
@@ -44,8 +44,8 @@ def by_workload(results: Results, columns: Columns) -> str:
     return table(["workload", *columns], lines)
 
 
-def both(key: str, form: str, row: Row) -> str:
-    return f"{row['jit'][key]:{form}} / {row['auto'][key]:{form}}"
+def each(key: str, form: str, row: Row) -> str:
+    return " / ".join(f"{cell[key]:{form}}" for cell in row.values() if key in cell)
 
 
 def means_table(results: Results) -> str:
@@ -65,8 +65,8 @@ def race_table(results: Results) -> str:
 
     columns: Columns = {"jax.jit, ms": lambda row: f"{row['jit']['ms']:.1f}"}
     columns |= {title: partial(ratio, name) for name, title in TITLES.items() if name in found}
-    columns["MiB"] = partial(both, "temp_mib", ".0f")
-    columns["first call, s"] = partial(both, "compile_s", ".1f")
+    columns["MiB"] = partial(each, "temp_mib", ".0f")
+    columns["first call, s"] = partial(each, "compile_s", ".1f")
     return caption(results) + by_workload(results, columns)
 
 
@@ -88,20 +88,19 @@ def launches_table(results: Results) -> str:
     changed = {name: row for name, row in rows.items() if row["jit"] != row["auto"]}
     titles = {"launches": "launches", "moved_mib": "MiB moved", "temp_mib": "temporary MiB"}
     titles |= {"xla_us": "XLA's estimate, µs", "estimate_us": "our estimate, µs"}
-    columns: Columns = {title: partial(both, key, ".0f") for key, title in titles.items()}
+    columns: Columns = {title: partial(each, key, ".0f") for key, title in titles.items()}
     header = ["suite", "workloads", "fewer launches, geometric mean", "worst"]
     tables = table(header, means), by_workload({"workloads": changed}, columns)
     return caption(results) + "\n\n".join(tables)
 
 
 def audits_table() -> str:
-    paths = sorted((HERE / "sweeps").glob("audit_*.jsonl"))
-    files = (list(map(json.loads, path.read_text().splitlines())) for path in paths)
+    audits = list(map(json.loads, (HERE / "results" / "audits.jsonl").read_text().splitlines()))
     lines = (
-        [f"{m['jax']}, {m['device']}", str(m["seed"]), *audit.summary(cases)] for m, *cases in files
+        [", ".join(x) or "none" if isinstance(x, list) else str(x) for x in audit.values()]
+        for audit in audits
     )
-    heads = ["JAX", "seed", "cases", "rewritten", "geometric mean", "below 0.95x", "worst"]
-    return table(heads, lines)
+    return table(["JAX", *list(audits[0])[1:]], lines)
 
 
 def chart(results: Results) -> None:
@@ -129,7 +128,7 @@ TABLES = {
 
 
 def read(name: str) -> Results:
-    return json.loads((HERE / "results" / name).read_text())
+    return saved.read(HERE / "results" / name)
 
 
 def filled(marker: re.Match[str]) -> str:
@@ -141,14 +140,14 @@ def filled(marker: re.Match[str]) -> str:
 
 def main() -> None:
     if sys.argv[1:]:
-        results = json.loads(Path(sys.argv[1]).read_text())
+        results = saved.read(Path(sys.argv[1]))
         print(means_table(results), race_table(results), sep="\n\n")
         return
     for page in DOCS.glob("*.md"):
         page.write_text(
             re.sub(r"<!-- (.*?) -->.*?<!-- end -->", filled, page.read_text(), flags=re.S)
         )
-    chart(read("newest.json"))
+    chart(read("newest.jsonl"))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ timed. The last lines give each suite's geometric mean and its worst case.
 import argparse
 import gc
 import itertools
-import json
 import os
 import platform
 import statistics
@@ -22,7 +21,7 @@ import jax
 import numpy as np
 from jaxfuse._base import timing
 
-from benchmarks import variants
+from benchmarks import saved, variants
 from benchmarks.suites import SUITES, WORKLOADS, matching
 from benchmarks.variants import Variant
 
@@ -111,6 +110,14 @@ def show(workload: str, row: dict[str, Any], names: list[str]) -> None:
     print(f"{workload:25}" + "".join(f"{cell(name):>21}" for name in ["jit", *names]), flush=True)
 
 
+def kept(name: str, cell: Any) -> Any:
+    """What the manual's tables show."""
+    keys = ["ms"] if name == "jit" else ["speedup", "as_written"]
+    keys += ["temp_mib"] * (name in ("jit", "auto"))
+    keys += ["compile_s"] * (name in ("jit", "auto", "measure"))
+    return {key: cell[key] for key in keys} if isinstance(cell, dict) else cell
+
+
 def processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
@@ -134,7 +141,7 @@ def main() -> None:
     parser.add_argument("--variants", default="by_hand,always,auto,packed", help=variants.__doc__)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3, help="in each run, at least")
-    parser.add_argument("--save", type=Path, help="add the results to this JSON file")
+    parser.add_argument("--save", type=Path, help="add the results to this file")
     options = parser.parse_args()
     names = variants.expand(options.variants.split(","))
     chosen = matching(options.workloads, parser.error)
@@ -144,7 +151,7 @@ def main() -> None:
 
     results = machine() | {"runs": options.runs, "rounds": options.rounds, "workloads": {}}
     if options.save and options.save.exists():
-        earlier = json.loads(options.save.read_text())
+        earlier = saved.read(options.save)
         if earlier | {"workloads": {}} != results:
             parser.error(f"{options.save} is from another machine or method. Name a new file.")
         results = earlier
@@ -152,13 +159,12 @@ def main() -> None:
     print("temporary memory. '=' marks a program that is left exactly as written.")
     print(f"{'':25}" + "".join(f"{name:>21}" for name in ["jit", *names]))
     for workload in chosen:
-        results["workloads"][workload] = row = measure(
-            workload, names, options.runs, options.rounds
-        )
+        row = measure(workload, names, options.runs, options.rounds)
         show(workload, row, names)
+        results["workloads"][workload] = {name: kept(name, cell) for name, cell in row.items()}
         gc.collect()
         if options.save:
-            options.save.write_text(json.dumps(results, indent=1) + "\n")
+            saved.write(options.save, results)
     timed = [name for name in names if name not in ("relax", "read")]
     for suite, name, count, mean, worst, least in summary(results["workloads"], timed):
         print(

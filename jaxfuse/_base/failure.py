@@ -36,6 +36,10 @@ def users_code() -> Iterator[None]:
         raise
 
 
+def left_out(rule: str) -> str:
+    return f'that rewrite by "{rule}" is left out'
+
+
 def note(options: Options, consequence: str = AS_WRITTEN) -> str:
     cause = f"on JAX {jax.__version__} ({options.failures[-1]})"
     return f"jaxfuse failed {cause}, so {consequence}."

@@ -34,6 +34,8 @@ class Options:
     checkpointed: bool = False
     # Nor this: its part of the bound on memory, if a function is rewritten in several stages.
     memory_share: float = 1.0
+    # Nor this: its `jit` asks XLA for determinism, which a lowering rule cannot see.
+    is_deterministic: bool = False
     # For races, in place of the machine's own.
     clock: "Clock | None" = field(default=None, repr=False)
     # Our own failures on this function, of which only the first is warned of.
@@ -49,8 +51,8 @@ class Options:
 
     def same_as(self, other: "Options") -> bool:
         """Whether the user gave the same options."""
-        ours = {name: getattr(other, name) for name in ("checkpointed", "memory_share", "watch")}
-        return replace(self, **ours) == other
+        ours = "checkpointed", "memory_share", "is_deterministic", "watch"
+        return replace(self, **{name: getattr(other, name) for name in ours}) == other
 
     @property
     def forced(self) -> bool:

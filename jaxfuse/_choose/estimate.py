@@ -18,7 +18,7 @@ from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Fact, Graph
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.loop import steps_of
-from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT
+from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT, REDUCTIONS
 
 FREE = ("reshape", "squeeze", "broadcast_in_dim", "optimization_barrier")
 # A vector times a matrix of up to this size is fused with its neighbours: on a CPU, in a loop.
@@ -63,7 +63,10 @@ class Estimator:
         moves = [eqn for eqn in offer.added if name_of(eqn) in (*JOINS, "transpose")]
         copies = (eqn.outvars[0] for eqn in moves if graph.reuse_of(eqn.invars) < math.inf)
         copied = self.size.bytes(graph, [*copies, *written, *read])
-        is_free_merge = offer.rule in ("shared", "sum", "stack") and not moves
+        largest = max(moves, key=lambda eqn: self.size.bytes(graph, eqn.outvars), default=None)
+        # On a CPU, a wider weight may get a slower kernel, however rarely it is joined.
+        is_free = not largest or (graph.reuse_of(largest.invars) > 1 and not self.is_cpu)
+        is_free_merge = is_free and offer.rule in ("shared", "sum", "stack")
         margin = 1 if proposal.is_same_work or is_free_merge else self.prices.margin
         return Estimate(before + proposal.also_saved, after, copied, margin)
 
@@ -85,7 +88,8 @@ class Estimator:
             return launch + self._copy(graph, eqn.outvars)
         if name == "dynamic_update_slice":
             return launch + self._copy(graph, eqn.invars[1:2])
-        return launch + prices.elementwise * sum(self.size.entries(graph, x) for x in eqn.outvars)
+        values = eqn.invars if name in REDUCTIONS else eqn.outvars
+        return launch + prices.elementwise * sum(self.size.entries(graph, x) for x in values)
 
     def seconds_in(self, jaxpr: Jaxpr) -> float:
         body = Loader(Options()).load(jaxpr, [Fact()] * len(compat.opened(jaxpr).invars), None)

@@ -166,7 +166,7 @@ class Planner:
                 gains.setdefault(members[0], (estimate.saving, self.budget.needed_for(offer)))
 
     def _is_sound(self, offer: Offer) -> bool:
-        with failure.survivable(self.options, "that rewrite is left out"):
+        with failure.survivable(self.options, failure.left_out(offer.rule)):
             offer.verify()
             return True
         return False
@@ -202,7 +202,7 @@ class Planner:
         return None
 
     def _answer(self, offer: Offer, estimate: Estimate | None) -> Answer:
-        legal = Answer(False, "It is legal to merge.")
+        legal = Answer(False, "It would keep the values.")
         answer = self.policy.answer(
             offer.rule, estimate, lambda: self.record.group(offer, estimate, legal)
         )

@@ -42,11 +42,11 @@ class Policy:
     def by_estimate(self, estimate: Estimate | None) -> Answer:
         """A cure has none."""
         if estimate is None:
-            return Answer(True, "It avoids a slow path.")
+            return Answer(True, "A cure, which needs no estimate.")
         margin, copied = 1 if self.is_bold else estimate.margin, estimate.copied_bytes
         verdict = f"Estimated at {estimate.speedup:.2f}x, copying {display.size(copied)}"
         if estimate.speedup >= margin:
             return Answer(True, f"{verdict}.")
         unmeasured = "" if self.is_cpu else " on a platform that we have not measured"
-        shortfall = f"a merge needs {margin:.2f}x" if margin > 1 else "that is no gain"
+        shortfall = f"it needs {margin:.2f}x" if margin > 1 else "that is no gain"
         return Answer(False, f"{verdict}; {shortfall}{unmeasured}.")

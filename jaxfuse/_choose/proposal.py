@@ -52,12 +52,16 @@ class Offer:
             skip = int(shape(new) == (self.proposal.steps, *shape(old)) and self.graph != self.home)
             if _type_of(old) != _type_of(new, skip):
                 raise TypeError(f'The rule "{self.rule}" put {aval(new)} in place of {aval(old)}.')
-        old, new = (
-            {eqn.params["precision"] is None for eqn in eqns if is_contraction(eqn)}
-            for eqns in (self.members, self.added)
-        )
-        if (old, new) == ({False}, {True}):
+        old, new = (list(filter(is_contraction, eqns)) for eqns in (self.members, self.added))
+        if old and new and max(map(_summing_bytes, new)) < min(map(_summing_bytes, old)):
+            raise TypeError(f'The rule "{self.rule}" sums in a narrower type.')
+        before, after = ({eqn.params["precision"] is None for eqn in own} for own in (old, new))
+        if (before, after) == ({False}, {True}):
             raise TypeError(f'The rule "{self.rule}" dropped a precision.')
+
+
+def _summing_bytes(eqn: JaxprEqn) -> int:
+    return aval(eqn.outvars[0]).dtype.itemsize
 
 
 def _type_of(value: Atom, skip: int = 0) -> Hashable:

@@ -7,15 +7,18 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.extend.core.primitives import jit_p
 from jaxfuse._base import compat, display, failure
-from jaxfuse._base.compat import Jaxpr, name_of
-from jaxfuse._base.options import Options, asks_for_determinism, disabled
+from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.report import Report
 from jaxfuse._choose.planner import Planner
 from jaxfuse._engine import dispatch, memory_check, race, trial
 from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting, rewrite
-from jaxfuse._graph.load import DERIVED_CALL, OUR_CALL, Loader
+from jaxfuse._graph.load import Loader
+from jaxfuse._graph.mapping import with_each_eqn
 from jaxfuse._graph.primitives import is_contraction
 
 
@@ -43,12 +46,6 @@ def optimise(
             return _for_one_platform(program, options, setting, explaining, may_run)
         return _for_each_platform(program, options, setting)
     return Outcome(program.source, notes=[failure.note(options)])
-
-
-def _undone(program: Program, outcome: Outcome, reason: str, *notes: str) -> Outcome:
-    changes: dict[str, Any] = {"merged": False, "reason": reason, "saving": 0.0}
-    kept = [dataclasses.replace(g, **changes) if g.merged else g for g in outcome.groups]
-    return Outcome(program.source, kept, [*outcome.notes, *notes], outcome.seconds)
 
 
 def report_on(program: Program, outcome: Outcome) -> Report:
@@ -83,12 +80,18 @@ def _for_one_platform(
         manner = {"is_bold": is_bold, "assumes_the_worst": assumes_the_worst}
         return _planned(program, options, setting, explaining=explaining, **manner)
 
+    def undone(outcome: Outcome, reason: str, *notes: str) -> Outcome:
+        changes: dict[str, Any] = {"merged": False, "reason": reason, "saving": 0.0}
+        kept = [dataclasses.replace(g, **changes) if g.merged else g for g in outcome.groups]
+        return Outcome(
+            _as_written(program, options), kept, [*outcome.notes, *notes], outcome.seconds
+        )
+
     verdict = _verdict(program, options, setting, plan, may_run)
     outcome, notes = plan(verdict.winner == race.BOLD), [verdict.note] * bool(verdict.note)
     outcome = outcome._replace(notes=notes)
     if verdict.winner == race.WRITTEN:
-        reason = "The program as written won the race."
-        return _undone(program, outcome, reason)._replace(jaxpr=_as_written(program, options))
+        return undone(outcome, "The race went to the program as written.")
     if verdict.fits or not outcome.is_memory_in_doubt:
         return outcome
     if cause := trial.compiling_obstacle(program, setting):
@@ -98,15 +101,16 @@ def _for_one_platform(
         )
         outcome = (outcome if is_symbolic else plan(False, True))._replace(notes=notes)
         reason = "Together with the other rewrites, it could need too much memory."
-        return _undone(program, outcome, reason) if outcome.is_memory_in_doubt else outcome
-    if not (excess := memory_check.excess(program.source, outcome.jaxpr, options, setting)):
+        return undone(outcome, reason) if outcome.is_memory_in_doubt else outcome
+    written = _as_written(program, options)
+    if not (excess := memory_check.excess(written, outcome.jaxpr, options, setting)):
         return outcome
     note = (
         f"By the compiler's count, the rewrites would be {display.size(excess)} over the bound"
         " on memory: it runs as written. With `rules=`, you can leave some of them out."
     )
     reason = "Together with the other rewrites, it needs too much memory."
-    return _undone(program, outcome, reason, note)
+    return undone(outcome, reason, note)
 
 
 def _planned(program: Program, options: Options, setting: Setting, **manner: bool) -> Outcome:
@@ -140,27 +144,24 @@ def _verdict(
         race.ESTIMATED: lambda: planned(False),
         race.WRITTEN: lambda: race.Entrant(_as_written(program, options), setting, ()),
     }
+    is_gpu = (options.platform or setting.platforms[0]) == "gpu"
     if options.policy == "measure":
         entrants[race.BOLD] = lambda: planned(True)
-    elif (
-        options.forced
-        or (options.platform or setting.platforms[0]) != "gpu"
-        or not plan(False).rewrites
-    ):
+    elif options.forced or not (is_gpu and plan(False).rewrites):
         return race.Verdict(race.ESTIMATED, "")
-    elif asks_for_determinism({}):
-        return race.untimed("XLA is asked to be deterministic")
-    elif setting.platforms == (jax.default_backend(),) and jax.process_count() > 1:
-        # Unasked, we cannot count on all of them lowering it at the same moment.
-        return race.untimed("the job has several processes")
-    return race.verdict(program, options, setting, entrants, may_run)
+    return race.verdict(program, options, setting, entrants, "call", may_run)
 
 
 def _as_written(program: Program, options: Options) -> Jaxpr:
-    """Left in place, a decorated function inside would make the rewrites that have lost."""
-    if compat.contains(program.source, lambda eqn: name_of(eqn) in (OUR_CALL, DERIVED_CALL)):
-        return Loader(options).as_written(program.source).to_jaxpr()
-    return program.source
+    """Left in place, a decorated function inside would make the rewrites that were turned down."""
+    body_of = Loader(options).body_if_ours
+
+    def as_a_jit(eqn: JaxprEqn) -> JaxprEqn:
+        body = body_of(eqn)
+        return eqn if body is None else eqn.replace(primitive=jit_p, params=compat.jit_params(body))
+
+    has_inner = compat.contains(program.source, lambda eqn: body_of(eqn) is not None)
+    return with_each_eqn(program.source, as_a_jit) if has_inner else program.source
 
 
 def _is_symbolic(program: Program) -> bool:

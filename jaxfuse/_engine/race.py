@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ import jax
 from jaxfuse._base import compat, timing
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.jitted import jit
-from jaxfuse._base.options import Options
+from jaxfuse._base.options import Options, asks_for_determinism
 from jaxfuse._engine import memory_check, results, trial, tuning_cache
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
@@ -50,13 +51,13 @@ def verdict(
     options: Options,
     setting: Setting,
     entrants: Mapping[str, Callable[[], Entrant]],
+    purpose: str,
     may_run: bool = True,
-    purpose: str = "call",
+    most_bytes: float = math.inf,
 ) -> Verdict:
     """From the tuning cache, or else from a race. `entrants` are planned only when needed."""
-    obstacle = trial.obstacle(program, options, setting)
-    if obstacle or not options.time_budget:
-        return untimed(obstacle or "time_budget is 0")
+    if cause := obstacle(program, options, setting):
+        return untimed(cause)
     agree = trial.agreement(setting) if may_run else lambda value: value
     key = tuning_cache.key_for(program, options, setting, purpose, *entrants)
     with trial.unnoticed():
@@ -73,20 +74,37 @@ def verdict(
     race = _Race(
         program, options, setting, agree, {name: plan() for name, plan in entrants.items()}
     )
-    winner, is_lasting = ESTIMATED, True
+    winner, is_lasting = None, True
     try:
         with trial.unnoticed():
-            winner, summary = race.run()
+            winner, summary = race.run(most_bytes)
     except _CalledOff as reason:
         summary = untimed(str(reason)).note
-    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+    except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
         is_full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+        # From its second call, a compiled program reports a full device by a `ValueError`.
+        if isinstance(error, ValueError) and not is_full:
+            raise
         cause = "there is no room for a trial" if is_full else "a trial failed on made-up inputs"
         summary, is_lasting = untimed(cause).note, False
+    winner = winner or race.favourite
     tuning_cache.store(
         key, Entry(winner=winner, summary=summary, programs=race.evidence), is_lasting
     )
     return Verdict(winner, summary, "seconds" in race.evidence[winner])
+
+
+def obstacle(program: Program, options: Options, setting: Setting) -> str | None:
+    """Why there is no race."""
+    if cause := trial.obstacle(program, options, setting):
+        return cause
+    # Unless they were asked to, processes cannot be counted on to wait for each other.
+    is_unasked = options.policy != "measure"
+    if is_unasked and jax.process_count() > 1:
+        return "the job has several processes"
+    if is_unasked and (options.is_deterministic or asks_for_determinism({})):
+        return "XLA is asked to be deterministic"
+    return None if options.time_budget else "time_budget is 0"
 
 
 def untimed(cause: str) -> Verdict:
@@ -109,15 +127,17 @@ class _Race:
         names = {tuple(entrants[name].rewrites): name for name in reversed(list(entrants))}
         self.entrants = {name: each for name, each in entrants.items() if name in names.values()}
         self.original = names[tuple(entrants[WRITTEN].rewrites)]
+        # Until it drops out.
+        self.favourite = ESTIMATED
         self.evidence: dict[str, dict[str, Any]] = {
             name: {"rewrites": Counter(each.rewrites)} for name, each in self.entrants.items()
         }
 
-    def run(self) -> tuple[str, str]:
+    def run(self, most_bytes: float) -> tuple[str, str]:
         """The winner, and a sentence on it."""
         if len(self.entrants) == 1:
             return ESTIMATED, untimed("there is no other program").note
-        calls, remarks = self._starters()
+        calls, remarks = self._starters(min(most_bytes, self.clock.free_bytes()))
         if len(calls) == 1:
             return self.original, " ".join(remarks)
         times = self._times(calls)
@@ -132,11 +152,11 @@ class _Race:
             [f"Timed on this device, against the original: {ratios}.", *remarks]
         )
 
-    def _starters(self) -> tuple[dict[str, timing.Call], list[str]]:
+    def _starters(self, room: float) -> tuple[dict[str, timing.Call], list[str]]:
         """Each program is compiled and run once. One that is wrong or too large does not start."""
         given = trial.given_inputs(self.program, self.setting)
         inputs = functools.cache(lambda: trial.inputs_for(self.program.source, self.setting, given))
-        room, calls, remarks, expected = self.clock.free_bytes(), {}, [], []
+        calls, remarks, expected = {}, [], []
         order = sorted(self.entrants, key=lambda name: name != self.original)
         for index, name in enumerate(order):
             entrant, start = self.entrants[name], self.clock.now()
@@ -147,7 +167,7 @@ class _Race:
             temporary = self.evidence[name]["temp_bytes"] = sizes.temp_size_in_bytes
             before = self.evidence[self.original]["temp_bytes"]
             if memory_check.over_the_bound(before, temporary, self.options):
-                remarks.append(f"The {name} program would pass the bound on memory.")
+                remarks.append(self._drop(name, "would pass the bound on memory"))
                 continue
             if self.agree(
                 sizes.argument_size_in_bytes + sizes.output_size_in_bytes + temporary > room
@@ -168,8 +188,13 @@ class _Race:
             if self.agree(results.agree(expected, found, self.program.source)):
                 calls[name] = call
             else:
-                remarks.append(f"The {name} program gave other results on made-up inputs.")
+                remarks.append(self._drop(name, "gave other results on made-up inputs"))
         return {name: calls[name] for name in self.entrants if name in calls}, remarks
+
+    def _drop(self, name: str, reason: str) -> str:
+        if name == self.favourite:
+            self.favourite = self.original
+        return f"The {name} program {reason}."
 
     def _times(self, calls: Mapping[str, timing.Call]) -> dict[str, list[float]]:
         times: dict[str, list[float]] = {name: [] for name in calls}

@@ -102,6 +102,8 @@ def unnoticed() -> Iterator[None]:
     with (
         jax.core.eval_context(),
         jax.transfer_guard("allow"),
+        jax.disable_jit(False),
+        jax.no_tracing(False),
         jax.debug_nans(False),
         jax.debug_infs(False),
         jax.debug_key_reuse(False),
@@ -186,7 +188,8 @@ def inputs_for(jaxpr: Jaxpr, setting: Setting, known: Mapping[int, Any]) -> list
 def stand_ins_for(jaxpr: Jaxpr, setting: Setting) -> list[jax.ShapeDtypeStruct]:
     specs = (fact.spec or explicit_spec(var) for var, fact in zip(jaxpr.invars, setting.facts))
     types, devices, elsewhere = [var.aval for var in jaxpr.invars], _devices(jaxpr, setting), None
-    if setting.platforms != (jax.default_backend(),):
+    default = jax.config.values["jax_default_device"] or jax.default_backend()
+    if setting.compiler and setting.compiler.platform != getattr(default, "platform", default):
         devices = [setting.compiler]
         elsewhere = jax.sharding.make_single_device_sharding(setting.compiler)
     places = (_sharding(x, spec, setting, devices) or elsewhere for x, spec in zip(types, specs))

@@ -85,17 +85,24 @@ class Loader:
             values.update(zip(eqn.outvars, results))
         return [values[x] if isinstance(x, Var) else x for x in body.outvars]
 
+    def body_if_ours(self, eqn: JaxprEqn) -> Jaxpr | None:
+        """The program in a call of a decorated function that is part of the same rewrite."""
+        name, params = name_of(eqn), eqn.params
+        if name not in (OUR_CALL, DERIVED_CALL) or not params["options"].same_as(self.options):
+            return None
+        if name == DERIVED_CALL:
+            return params["call_jaxpr"]
+        body = compat.opened(params["jaxpr"])
+        return compat.expanded(body) if body.is_high else body
+
     def _inlinable(self, eqn: JaxprEqn) -> Jaxpr | None:
         name, params = name_of(eqn), eqn.params
         if name in ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"):
             body = params["call_jaxpr"]
         elif name == "jit" and compat.is_plain_jit(eqn):
             body = params["jaxpr"]
-        elif name == OUR_CALL and params["options"].same_as(self.options):
-            body = compat.opened(params["jaxpr"])
-            body = compat.expanded(body) if body.is_high else body
-        elif name == DERIVED_CALL and params["options"].same_as(self.options):
-            body = params["call_jaxpr"]
+        elif (ours := self.body_if_ours(eqn)) is not None:
+            body = ours
         elif name == "remat2" and not (params["differentiated"] and params["prevent_cse"]):
             body = params["jaxpr"]
         else:

@@ -21,7 +21,7 @@ class Context(NamedTuple):
     """What to trace under. The program had settings of its own, so those of the moment are moot."""
 
     has_64_bits: bool
-    # For each dot and convolution that names none.
+    # For every dot and convolution, unless it is None.
     precision: Any
 
 
@@ -90,7 +90,7 @@ def can_splice(graph: Graph, values: Sequence[Atom], whole: Sequence[int] | None
 
 def _traced(context: Context, fn: Callable[..., Any], types: Sequence[Any]) -> Jaxpr:
     def with_precision(eqn: JaxprEqn) -> JaxprEqn:
-        if is_contraction(eqn) and eqn.params["precision"] is None:
+        if is_contraction(eqn):
             return eqn.replace(params=eqn.params | {"precision": context.precision})
         return eqn
 
@@ -101,6 +101,8 @@ def _traced(context: Context, fn: Callable[..., Any], types: Sequence[Any]) -> J
         jax.numpy_rank_promotion("allow"),
     ):
         jaxpr = compat.trace_closed(fn, types)
+    if compat.observable(jaxpr.effects):
+        raise TypeError("A replacement must have no effects.")
     # Most of `jax.numpy` comes in calls, which other rules would not see through.
     jaxpr = Loader(Options()).as_written(jaxpr).to_jaxpr()
     return jaxpr if context.precision is None else with_each_eqn(jaxpr, with_precision)

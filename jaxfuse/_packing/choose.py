@@ -19,14 +19,12 @@ from jaxfuse._choose.planner import Planner
 from jaxfuse._engine import race
 from jaxfuse._engine.optimise import report_on
 from jaxfuse._engine.program import Outcome
-from jaxfuse._engine.rewrite import Setting, rewrite
-from jaxfuse._graph.builder import shape
+from jaxfuse._engine.rewrite import rewrite
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.load import is_restacking
-from jaxfuse._packing import move, names, ties
+from jaxfuse._packing import move, names, parts, ties
 from jaxfuse._packing.layout import Leaf, Pack, Part
 from jaxfuse._packing.origins import Join, Use, follow
-from jaxfuse._packing.part import small_enough
 from jaxfuse._transform.capture import Captured
 
 # The others are left to `apply`, which knows the sizes.
@@ -44,9 +42,7 @@ def choose_packs(
     verdict = _verdict(found, leaves)
     left: dict[str, str] = {}
     if verdict.winner == race.WRITTEN:
-        left = {
-            leaf.path: "Packed, the model measured no faster on this device." for leaf in leaves
-        }
+        left = {leaf.path: "The race went to the unpacked model." for leaf in leaves}
     # Leaving an array changes what is best for the others, so choose again.
     while True:
         packs, report = _choose(found, leaves, left, verdict.winner == race.BOLD)
@@ -66,11 +62,11 @@ def _verdict(found: Captured, leaves: Sequence[Leaf]) -> race.Verdict:
     """The worth of a layout depends on the processor, so packed and unpacked models race."""
     if found.options.forced or disabled():
         return race.Verdict(race.ESTIMATED, "")
-    if jax.process_count() > 1 and (found.setting.devices == 1 or found.options.policy == "auto"):
+    if cause := race.obstacle(found.program.low, found.options, found.setting):
+        return race.untimed(cause)
+    if jax.process_count() > 1 and found.setting.devices == 1:
         return race.untimed("the clocks of a job's processes might disagree")
-    if any(jax.export.is_symbolic_dim(n) for x in found.program.source.invars for n in shape(x)):
-        return race.untimed("it has symbolic sizes")
-    part, own = small_enough(found, leaves)
+    part, own = parts.small_enough(found, leaves)
     if part is not found and not _weights(part, own):
         return race.untimed("it is too large to copy")
 
@@ -82,7 +78,10 @@ def _verdict(found: Captured, leaves: Sequence[Leaf]) -> race.Verdict:
         race.WRITTEN: lambda: _entrant(part, own, [Pack.of(leaf, "") for leaf in own]),
         race.BOLD: functools.cache(lambda: packed(True)),
     }
-    verdict = race.verdict(part.program.low, part.options, part.setting, entrants, purpose="pack")
+    # The example may be shapes alone, of a call whose results would not fit this machine.
+    most_bytes = 2 * parts.MOST_BYTES
+    program, options, setting = part.program.low, part.options, part.setting
+    verdict = race.verdict(program, options, setting, entrants, "pack", most_bytes=most_bytes)
     if part is found:
         return verdict
     share = f"{len(own)} of its {len(leaves)} arrays"
@@ -94,7 +93,11 @@ def _choose(
 ) -> tuple[list[Pack], Report]:
     """`left` has the paths of leaves that stay as they are, and the reasons."""
     program, first, weights = found.program.low, found.first_argument, _weights(found, leaves)
-    setting = _packable(found, [i for i in weights if leaves[i - first].path not in left])
+    # Work on the weights that may move is free.
+    free = {i for i in weights if leaves[i - first].path not in left}
+    facts = enumerate(found.setting.facts)
+    facts = tuple(dataclasses.replace(x, reuse=math.inf) if i in free else x for i, x in facts)
+    setting = dataclasses.replace(found.setting, facts=facts)
     rules = frozenset() if disabled() else found.options.rules & RULES
     options = dataclasses.replace(found.options, rules=rules)
     planner = Planner(options, setting.platforms[0], explaining=True, is_bold=is_bold)
@@ -103,14 +106,6 @@ def _choose(
     movable = {index: own for index, own in uses.items() if leaves[index].path not in left}
     packs = _unstacked(found, leaves, movable, _packs(uses, leaves, left))
     return packs, report_on(program, Outcome(jaxpr, planner.record.groups))
-
-
-def _packable(found: Captured, weights: Sequence[int]) -> Setting:
-    """The setting in which work on these inputs is free."""
-    facts = list(found.setting.facts)
-    for i in weights:
-        facts[i] = dataclasses.replace(facts[i], reuse=math.inf)
-    return dataclasses.replace(found.setting, facts=tuple(facts))
 
 
 def _unstacked(
@@ -193,8 +188,8 @@ def _joined(
             [(leaf, tuple(own[a] for a in kept)) for leaf, own in members],
             order.index(axis),
         )
-    parts = tuple(Part(leaves[leaf], own) for leaf, own in members)
-    pack = Pack("", parts, "One operation reads them all.", axis, join.stacked, join.shards)
+    joined = tuple(Part(leaves[leaf], own) for leaf, own in members)
+    pack = Pack("", joined, "One operation reads them all.", axis, join.stacked, join.shards)
     return pack if pack.can_join() else None
 
 

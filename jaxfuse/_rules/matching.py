@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import failure
@@ -19,7 +20,7 @@ from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph import sharding
 from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.builder import Builder, shape
-from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.graph import Graph, Refusal, explicit_spec
 from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._graph.splice import Context, can_splice, splice_in
 
@@ -36,7 +37,7 @@ def apply(name: str, rule: ModuleType, graph: Graph, planner: Planner) -> None:
         graph.refresh(eqn)
         if not _is_plain(graph, eqn):
             continue
-        with failure.survivable(planner.options, "that rewrite is left out"):
+        with failure.survivable(planner.options, failure.left_out(name)):
             try:
                 found = rule.match(graph, eqn)
             except Refusal as refusal:
@@ -66,8 +67,14 @@ def _propose(graph: Graph, found: Match, members: Sequence[JaxprEqn]) -> Proposa
     types = (aval(x).dtype for each in covered for x in (*each.invars, *each.outvars))
     context = Context(any(dtype.name in _WIDE for dtype in types), precision)
     results = splice_in(context, Builder(graph, eqn), found.function, operands, found.settings)
-    replacements = dict(zip(eqn.outvars, results, strict=True))
-    _refuse_communication(graph, replacements)
+    if len(results) != len(eqn.outvars):
+        raise TypeError(f"It gives {len(results)} results in place of {len(eqn.outvars)}.")
+    replacements = dict(zip(eqn.outvars, results))
+    _check(
+        graph,
+        replacements,
+        has_forced_64_bits=context.has_64_bits and not jax.config.jax_enable_x64,
+    )
     return Proposal(replacements, _serving_only(graph, eqn, covered))
 
 
@@ -82,12 +89,15 @@ def _serving_only(graph: Graph, last: JaxprEqn, covered: Sequence[JaxprEqn]) -> 
     return [eqn for eqn in gone if eqn and eqn is not last]
 
 
-def _refuse_communication(graph: Graph, replacements: dict[Var, Atom]) -> None:
+def _check(graph: Graph, replacements: dict[Var, Atom], has_forced_64_bits: bool) -> None:
     for eqn in graph.added_for(replacements.values()):
+        if has_forced_64_bits and any(aval(x).dtype == "int64" for x in eqn.outvars):
+            raise Refusal("Its other form has 64-bit indices, which JAX may not lower here.")
         varies = any(aval(x).manual_axis_type.varying for x in eqn.invars)
         if (varies and bodies_of(eqn)) or not sharding.stays_on_each_device(graph, eqn):
             raise Refusal("Its other form could move data between devices.")
     for old, new in replacements.items():
         pairs = zip(graph.spec(old) or (), graph.spec(new) or ())
-        if any(ours and ours != theirs for theirs, ours in pairs):
+        is_retyped = shape(old) == shape(new) and explicit_spec(old) != explicit_spec(new)
+        if is_retyped or any(ours and ours != theirs for theirs, ours in pairs):
             raise Refusal("Its other form would be sharded differently.")

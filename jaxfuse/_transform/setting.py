@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.core
+import jax.numpy as jnp
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Spec
 from jaxfuse._base.options import Options
@@ -47,7 +48,10 @@ def from_lowering(
     def read(text: str | None, var: Any) -> Spec | None:
         if text is not None and (parsed := compat.parse_sharding(text)):
             sizes.update(parsed[0])
-            return parsed[1] if len(parsed[1]) == len(explicit_spec(var)) else None
+            # A key's words are one more axis here.
+            is_key = jnp.issubdtype(var.aval.dtype, jax.dtypes.prng_key)
+            spec = parsed[1][:-1] if is_key else parsed[1]
+            return spec if len(spec) == len(explicit_spec(var)) else None
         return None if text is None or "sharding" in text else explicit_spec(var)
 
     specs = [read(text, var) for text, var in zip(inputs, program.source.invars)]

@@ -1,6 +1,5 @@
 """The twin of a `jax.jit`: a real one with the same options, so it has every feature."""
 
-import dataclasses
 import functools
 import operator
 import weakref
@@ -10,7 +9,7 @@ from typing import Any
 import jax
 from jaxfuse._base import failure
 from jaxfuse._base.jitted import jit, options_of_jit
-from jaxfuse._base.options import Options, asks_for_determinism, disabled
+from jaxfuse._base.options import Options, disabled
 from jaxfuse._transform import arguments
 
 Function = Callable[..., Any]
@@ -103,10 +102,6 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
     """`replace` may put another function in place of the one that `jitted` has."""
     fn, jit_options = options_of_jit(jitted)
     fn = replace(undecorated(fn))
-    asked = jit_options["compiler_options"]
-    # These never reach a lowering rule.
-    if asked and options.policy == "auto" and asks_for_determinism(asked):
-        options = dataclasses.replace(options, time_budget=0.0)
     static = {name: jit_options[name] for name in ("static_argnums", "static_argnames")}
     try:
         known = _merging.setdefault(fn, {}) if options.watch else {}

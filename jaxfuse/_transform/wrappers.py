@@ -14,8 +14,8 @@ from typing import Any
 
 import jax
 from jaxfuse._base import failure, given
-from jaxfuse._base.jitted import function_of, is_jitted
-from jaxfuse._base.options import Options
+from jaxfuse._base.jitted import function_of, is_jitted, options_of_jit
+from jaxfuse._base.options import Options, asks_for_determinism
 from jaxfuse._transform import arguments
 from jaxfuse._transform.arguments import unbound
 from jaxfuse._transform.twins import OPTIONS_ATTRIBUTE, Function, twin_of
@@ -38,6 +38,10 @@ def combined(fn: Function, options: Options) -> Function:
 
 
 def _twin(fn: Function, options: Options) -> Function:
+    jitted = fn if is_jitted(fn) else _is_nnx_jit(fn) and getattr(fn, "jitted_fn", None)
+    asked = jitted and options_of_jit(jitted)[1]["compiler_options"]
+    if asked and asks_for_determinism(asked):
+        options = dataclasses.replace(options, is_deterministic=True)
     if is_jitted(fn):
         twin = twin_of(fn, options)
     elif _is_nnx_jit(fn):

@@ -78,8 +78,31 @@ def test_a_wish_for_determinism_in_the_flags(clock, monkeypatch, flags, races):
 
 def test_a_wish_for_determinism_in_the_options_of_a_jit(clock):
     jitted = jax.jit(project, compiler_options={"xla_gpu_deterministic_ops": True})
-    text = clock.decorate(jitted, platform="gpu").lower(*ARGS).as_text()
-    assert (text.count("dot_general"), clock.races) == (1, 0)
+    fused = clock.decorate(jitted, platform="gpu")
+    assert (fused.lower(*ARGS).as_text().count("dot_general"), clock.races) == (1, 0)
+    assert jaxfuse.explain(fused, *ARGS).dots_after == 1 and "deterministic" in note_of(fused)
+
+
+def test_a_decorated_function_in_a_loop_takes_part_in_the_same_race(clock):
+    inner = clock.decorate(project, platform="gpu")
+
+    def fn(x, weights):
+        return jax.lax.map(lambda x: inner(x, weights), x[None])
+
+    clock.seconds_by_dots, fused = lambda dots: 1 / dots, clock.decorate(fn, platform="gpu")
+    assert (count_dots(fused, *ARGS), clock.races) == (8, 1)
+    assert_same(fused(*ARGS), fn(*ARGS))
+
+
+def test_a_sharded_step_with_a_typed_key_is_raced(clock):
+    def fn(key, x, weights):
+        return project(x, weights), jax.random.normal(key)
+
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    places = [jax.NamedSharding(mesh, jax.P(*spec)) for spec in ((), ("d",), ())]
+    args = jax.device_put([jax.random.key(0), *ARGS], places)
+    assert_same(clock.decorate(fn, platform="gpu")(*args), fn(*args))
+    assert clock.races == 1
 
 
 def test_no_time_keeps_the_estimate(clock):
@@ -113,12 +136,12 @@ def test_with_no_room_nothing_is_allocated(clock, monkeypatch):
     assert "no room for a trial, so the estimate stands" in note_of(fused)
 
 
-def exhausted(*_):
-    raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while allocating")
-
-
+@pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
 @pytest.mark.parametrize("moment", ["inputs", "rounds"])
-def test_running_out_of_memory_costs_only_the_trial(clock, monkeypatch, moment):
+def test_running_out_of_memory_costs_only_the_trial(clock, monkeypatch, moment, error):
+    def exhausted(*_):
+        raise error("RESOURCE_EXHAUSTED: Out of memory while allocating")
+
     if moment == "inputs":
         monkeypatch.setattr(trial, "inputs_for", exhausted)
     else:

@@ -7,7 +7,7 @@ import pytest
 import rigged
 from checks import assert_same, random
 from jaxfuse._engine import tuning_cache
-from jaxfuse._packing import part
+from jaxfuse._packing import parts
 from test_packing import gated, gated_params, held
 
 
@@ -94,12 +94,12 @@ def test_a_large_model_is_timed_on_its_first_layers(clock, monkeypatch, speedup,
     def fn(params, tokens):
         return jax.jit(model)(params["layers"], params["table"][tokens])
 
-    monkeypatch.setattr(part, "MOST_BYTES", 5 * 2**20)
+    monkeypatch.setattr(parts, "MOST_BYTES", 5 * 2**20)
     params = {"layers": model_args(layers=8)[0], "table": random((8192, 256))[0]}
     clock.speedup, tokens = speedup, jnp.arange(4)
     plan = jaxfuse.prepack(clock.decorate(fn), params, tokens)
     assert actions(plan) == wanted and "stood in" in str(plan)
-    assert all(0 < held(call.args) <= part.MOST_BYTES for call in clock.calls)
+    assert all(0 < held(call.args) <= parts.MOST_BYTES for call in clock.calls)
     assert_same(plan.apply(plan.pack(params), tokens), fn(params, tokens))
 
 
@@ -108,3 +108,25 @@ def test_a_weight_too_large_to_copy_is_left_to_the_estimate(clock):
     plan = jaxfuse.prepack(clock.decorate(lambda w, x: x @ w), w, x)
     assert actions(plan) == {"transposed"} and clock.races == 0
     assert "the estimate stands" in str(plan)
+
+
+def test_an_example_of_shapes_with_huge_results_is_not_run(clock):
+    def fn(heads, x):
+        return [x @ head for head in heads], x @ x.T
+
+    head, x = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(16, 2), (20_000, 16)])
+    plan = jaxfuse.prepack(clock.decorate(fn), [head] * 8, x)
+    assert actions(plan) == {"joined"} and clock.races == 0 and "no room" in str(plan)
+
+
+def test_a_wish_for_determinism_is_heeded(clock, monkeypatch):
+    args = model_args()
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    assert "deterministic" in str(jaxfuse.prepack(clock.decorate(model), *args))
+    assert clock.races == 0
+
+
+def test_it_races_while_jit_is_disabled(clock):
+    with jax.disable_jit():
+        assert actions(jaxfuse.prepack(clock.decorate(model), *model_args())) == {"transposed"}
+    assert clock.races == 1

@@ -122,6 +122,7 @@ MISTAKES = {
     "shape": lambda x: cube(x).T,
     "count": lambda x: (x, x),
     "error": lambda x: x @ x,
+    "effect": lambda x: jax.debug.print("here") or cube(x),
 }
 
 
@@ -135,10 +136,41 @@ def test_a_bad_replacement_costs_only_its_own_speed_up(with_rule, monkeypatch, m
         decorate(fn)(*args)
     monkeypatch.delenv("JAXFUSE_STRICT")
     fused = decorate(fn, policy="always")
-    with pytest.warns(RuntimeWarning, match="that rewrite is left out") as caught:
+    with pytest.warns(RuntimeWarning, match='by "new" is left out') as caught:
         assert_same(fused(*args), fn(*args))
         assert rules_used(fused, *args) == {"shared"}
     assert len(caught) == 1
+
+
+def test_a_rule_cannot_lower_a_precision(with_rule):
+    decorate = with_rule("dot_general", lambda x, w: jnp.dot(x, w, precision="default"))
+    fused = jax.jit(decorate(lambda x: jnp.dot(x, x, precision="highest")))
+    assert "HIGHEST" in fused.lower(*random((4, 4))).as_text()
+
+
+def test_a_rule_cannot_sum_in_a_narrower_type(with_rule):
+    decorate = with_rule("dot_general", lambda x, w: backwards(x, w).astype(jnp.int32))
+    with pytest.raises(TypeError, match="narrower type"):
+        decorate(lambda x: jnp.dot(x, x, preferred_element_type=jnp.int32))(
+            jnp.ones((4, 4), "int8")
+        )
+
+
+def test_indices_that_jax_could_not_lower_are_refused(with_rule):
+    def fn(x):
+        with jax.enable_x64(True):
+            return cubed(x.astype("float64")).astype("float32")
+
+    fused = with_rule("integer_pow", lambda x: jnp.where(x.argmax(0) >= 0, cube(x), 0))(fn)
+    (x,) = random((4, 3))
+    assert_same(fused(x), jax.jit(fn)(x))
+    assert "64-bit indices" in jaxfuse.explain(fused, x).groups[0].reason
+
+
+def test_a_result_whose_sharding_was_asked_for_is_left_alone(with_rule):
+    fused = with_rule("dot_general", backwards)(lambda x: jnp.dot(x, x, out_sharding=jax.P("d")))
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (AxisType.Explicit,))):
+        assert "sharded differently" in jaxfuse.explain(fused, jnp.ones((4, 4))).groups[0].reason
 
 
 def test_a_rule_with_its_own_driver_cannot_drop_a_precision(with_rule):

@@ -56,7 +56,7 @@ def test_the_source_of_a_library_layer_is_the_line_that_calls_it():
 def test_a_model_of_terabytes_needs_only_its_shapes():
     report = jaxfuse.explain(project, *shapes(1, 2**20, 2**20, 2**20))
     assert report.dots_after == 2
-    assert "copying 8 TiB; a merge needs" in report.groups[0].reason
+    assert "copying 8 TiB; it needs" in report.groups[0].reason
 
 
 @pytest.mark.parametrize("name", ["lstm", "llama_scanned", "pinn", "inception"])

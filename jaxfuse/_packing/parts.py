@@ -28,7 +28,7 @@ def small_enough(found: Captured, leaves: Sequence[Leaf]) -> tuple[Captured, Seq
     for eqn in jaxpr.eqns if found.setting.devices == 1 else ():
         new = [x for x in eqn.invars if isinstance(x, Var) and x not in made and x not in inputs]
         # An embedding would leave no room for layers. What follows it gets made-up values.
-        if 2 * _bytes(new) > MOST_BYTES or eqn.effects:
+        if 2 * _bytes(new) > MOST_BYTES:
             continue
         if (room := room - _bytes(new)) < 0:
             break
