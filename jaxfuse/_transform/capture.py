@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import Var
 from jax.interpreters import partial_eval as pe
 from jaxfuse._base import compat
+from jaxfuse._base.jitted import is_jitted, jit, options_of_jit
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
@@ -33,6 +34,9 @@ def capture(
     """The program's last inputs are the arrays among the arguments, in order."""
     options = wrappers.options_of(original)
     fn, own = arguments.unbound(wrappers.plain_source(original))
+    if is_jitted(fn) and (found := options_of_jit(fn))[1]["compiler_options"]:
+        # Inside a trace, JAX refuses or ignores them.
+        fn = jit(found[0], **found[1] | {"compiler_options": None})
     args = (*own, *args)
     arrays = list(filter(statics.is_array, jax.tree.leaves((args, dict(kwargs)))))
     paths: list[str | None] = []
