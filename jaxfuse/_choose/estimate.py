@@ -113,7 +113,8 @@ class Estimator:
         rows, depth = results // (count * columns or 1), right // (count * columns or 1)
         seconds = prices.wait * _needs_other_devices(graph, op)
         has_a_vector = op.is_dot and 1 in (rows, columns)
-        may_fuse = graph.runs > 1 or not self.is_cpu
+        is_fusable = columns == 1 or xla_cpu.FUSES_A_ROW_TIMES_A_TINY_MATRIX
+        may_fuse = not self.is_cpu or (graph.runs > 1 and is_fusable)
         is_small = may_fuse and has_a_vector and max(left, right) <= FUSED_ENTRIES
         if depth == 1 or rows == columns == 1 or is_small:
             return seconds + prices.elementwise * results * depth
@@ -140,11 +141,11 @@ class Estimator:
         return seconds + (prices.write if is_plain else prices.multiplication) * multiplications
 
     def _windows(self, graph: Graph, op: Contraction, entries: int, image: int) -> float:
-        """Those that overlap are gathered, at least two tiles' worth for each run of channels."""
+        """Those that overlap are gathered, at least a tile's worth for each run of channels."""
         if op.is_dot or entries <= image:
             return 0
         channels = self._extent(graph, op.operands[1], op.operands[1].summed)
-        return entries * max(1, 2 * TILE / channels)
+        return entries * max(1, TILE / channels)
 
     def _is_copied(self, graph: Graph, op: Contraction, operand: Operand) -> bool:
         """A dot needs its own copy of a piece; on a CPU, also of a broadcast or of mixed axes."""

@@ -68,7 +68,7 @@ def every_rewrite_wins():
         mock.patch.object(Policy, "by_estimate", lambda *_: Answer(True, "It is rigged.")),
         mock.patch.object(MemoryBudget, "has_room_for", lambda *_: False),
         mock.patch.multiple(blocks, LEAST_STEPS=2, CPU_BLOCK_BYTES=400),
-        mock.patch.multiple(layout, LEAST_ENTRIES=1, LEAST_RATIO=1.1, LEAST_USES=2),
+        mock.patch.multiple(layout, LEAST_ENTRIES=1, LEAST_RATIO=1.1, LEAST_USES=2, TILE=2),
         mock.patch.multiple(narrow, THREADED_ENTRIES=1, CACHE_BYTES=0, TILE=math.inf),
         mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=1024),
         mock.patch.multiple(slices, LEAST_LAYER_ENTRIES=1, LEAST_RATIO=0),

@@ -14,5 +14,7 @@ WIDENS_BFLOAT16_STACKS = _VERSION < (0, 11)
 FUSES_ANY_TURNED_WEIGHT = _VERSION < (0, 11)
 # It does so for a narrow weight that is an array of its own, and is not scaled.
 FUSES_A_PLAIN_TURNED_WEIGHT = _VERSION >= (0, 12)
+# In a loop, it fuses a row times a tiny matrix with its neighbours, as it does the reverse.
+FUSES_A_ROW_TIMES_A_TINY_MATRIX = _VERSION >= (0, 11)
 # It may copy what a loop is given for its steps, only to put an axis of size 1 elsewhere.
 COPIES_STEPS_OF_ONE_ROW = _VERSION < (0, 11)

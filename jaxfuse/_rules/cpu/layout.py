@@ -61,10 +61,11 @@ def _gains(graph: Graph, planner: Planner, op: Contraction) -> bool:
         return False
     if max(weight.free, default=0) < min(weight.summed, default=0):
         return True
+    if (uses := graph.reuse_of([weight.value])) < math.inf:
+        return uses >= LEAST_USES and rows >= TILE
     # A walk down the columns for under half a tile of rows is slow only outside the cache.
-    uses, program = graph.reuse_of([weight.value]), graph.program
-    is_uncached = uses == math.inf and planner.sizes[0].bytes(program, program.inputs) > CACHE_BYTES
-    return uses >= LEAST_USES and (2 * rows >= TILE or is_uncached)
+    program = graph.program
+    return 2 * rows >= TILE or planner.sizes[0].bytes(program, program.inputs) > CACHE_BYTES
 
 
 def _propose(graph: Graph, members: Sequence[JaxprEqn]) -> Proposal:
