@@ -83,9 +83,8 @@ def _for_one_platform(
     def undone(outcome: Outcome, reason: str, *notes: str) -> Outcome:
         changes: dict[str, Any] = {"merged": False, "reason": reason, "saving": 0.0}
         kept = [dataclasses.replace(g, **changes) if g.merged else g for g in outcome.groups]
-        return Outcome(
-            _as_written(program, options), kept, [*outcome.notes, *notes], outcome.seconds
-        )
+        written = _as_written(program, options)
+        return Outcome(written, kept, [*outcome.notes, *notes], outcome.seconds)
 
     verdict = _verdict(program, options, setting, plan, may_run)
     outcome, notes = plan(verdict.winner == race.BOLD), [verdict.note] * bool(verdict.note)

@@ -68,12 +68,9 @@ def verdict(
         if program.bucketed or stored == Counter(entrants[winner]().rewrites):
             return Verdict(winner, entry["summary"])
     if not may_run:
-        return Verdict(
-            ESTIMATED, "It will be timed on its first call. Until then the estimate stands."
-        )
-    race = _Race(
-        program, options, setting, agree, {name: plan() for name, plan in entrants.items()}
-    )
+        return Verdict(ESTIMATED, "It will be timed on its first call. This is the estimate.")
+    planned = {name: plan() for name, plan in entrants.items()}
+    race = _Race(program, options, setting, agree, planned)
     winner, is_lasting = None, True
     try:
         with trial.unnoticed():
@@ -88,9 +85,8 @@ def verdict(
         cause = "there is no room for a trial" if is_full else "a trial failed on made-up inputs"
         summary, is_lasting = untimed(cause).note, False
     winner = winner or race.favourite
-    tuning_cache.store(
-        key, Entry(winner=winner, summary=summary, programs=race.evidence), is_lasting
-    )
+    entry = Entry(winner=winner, summary=summary, programs=race.evidence)
+    tuning_cache.store(key, entry, is_lasting)
     return Verdict(winner, summary, "seconds" in race.evidence[winner])
 
 
@@ -148,9 +144,8 @@ class _Race:
             self.evidence[name]["rounds"] = len(own)
         others = (name for name in times if name != self.original)
         ratios = ", ".join(f"{name} {self.evidence[name]['speedup'][1]:.2f}x" for name in others)
-        return winner, " ".join(
-            [f"Timed on this device, against the original: {ratios}.", *remarks]
-        )
+        timed = f"Timed on this device, against the original: {ratios}."
+        return winner, " ".join([timed, *remarks])
 
     def _starters(self, room: float) -> tuple[dict[str, timing.Call], list[str]]:
         """Each program is compiled and run once. One that is wrong or too large does not start."""
@@ -169,15 +164,12 @@ class _Race:
             if memory_check.over_the_bound(before, temporary, self.options):
                 remarks.append(self._drop(name, "would pass the bound on memory"))
                 continue
-            if self.agree(
-                sizes.argument_size_in_bytes + sizes.output_size_in_bytes + temporary > room
-            ):
+            held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + temporary
+            if self.agree(held > room):
                 raise MemoryError
             operands = jax.device_put([*entrant.prepare(*inputs())], [x.sharding for x in types])
-            call, start = (
-                functools.partial(compiled, *jax.block_until_ready(operands)),
-                self.clock.now(),
-            )
+            call = functools.partial(compiled, *jax.block_until_ready(operands))
+            start = self.clock.now()
             found = jax.block_until_ready(call())
             running = (2 + LEAST_ROUNDS) * len(order) * (self.clock.now() - start)
             needed = (len(order) - index - 1) * compiling + running

@@ -24,6 +24,8 @@ from jaxfuse._graph.graph import Graph, Refusal, explicit_spec
 from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._graph.splice import Context, can_splice, splice_in
 
+_WIDE = ("float64", "int64", "uint64", "complex128")
+
 
 class Match:
     """`function(*operands, **settings)` gives the results of the equation that was matched."""
@@ -70,15 +72,8 @@ def _propose(graph: Graph, found: Match, members: Sequence[JaxprEqn]) -> Proposa
     if len(results) != len(eqn.outvars):
         raise TypeError(f"It gives {len(results)} results in place of {len(eqn.outvars)}.")
     replacements = dict(zip(eqn.outvars, results))
-    _check(
-        graph,
-        replacements,
-        has_forced_64_bits=context.has_64_bits and not jax.config.jax_enable_x64,
-    )
+    _check(graph, replacements, context.has_64_bits and not jax.config.jax_enable_x64)
     return Proposal(replacements, _serving_only(graph, eqn, covered))
-
-
-_WIDE = ("float64", "int64", "uint64", "complex128")
 
 
 def _serving_only(graph: Graph, last: JaxprEqn, covered: Sequence[JaxprEqn]) -> list[JaxprEqn]:

@@ -281,3 +281,11 @@ def test_no_history_is_stored_where_each_step_would_convert_all_of_it(dtype):
     is_in_place = dtype == "float16" or (dtype == "bfloat16" and jax.__version_info__ >= (0, 11))
     groups = [g for g in jaxfuse.explain(fn, *args).groups if g.rule == "hoist"]
     assert (min(group.estimate for group in groups) > 1) == is_in_place
+
+
+def test_bfloat16_scores_are_made_in_pieces_only_where_xla_writes_those_in_place():
+    def attention(q, k):
+        return jnp.einsum("hqk,khd->qhd", nn.softmax(jnp.einsum("qhd,khd->hqk", q, k)), k)
+
+    x = jax.ShapeDtypeStruct((1360, 8, 16), jnp.bfloat16)
+    assert ("pieces" in merged_rules(attention, x, x)) == (jax.__version_info__ >= (0, 11))

@@ -21,6 +21,7 @@ from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Fact, Graph, unscoped
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
+from jaxfuse._rules.cpu.widening import is_widened_whole
 
 # A loop costs threads some of their work, which only the mapping of fresh memory outweighs. That is
 # paid once for all steps of an outer loop, and is lost beside more multiplications for each entry.
@@ -76,7 +77,8 @@ def _chain(graph: Graph, last: JaxprEqn, huge: Atom, axis: int) -> Chain | None:
     inputs = [x for eqn in region for x in eqn.invars if isinstance(x, Var) and x not in made]
     has_huge_input = any(LEAST_SHRINKING * _bytes(x) > _bytes(huge) for x in inputs)
     has_first_dot = sum(name_of(eqn) == "dot_general" for eqn in region) > 1
-    is_plain = can_splice(graph, [*inputs, *made])
+    # Each piece would convert the whole of such a result, to write its own part.
+    is_plain = can_splice(graph, [*inputs, *made]) and not is_widened_whole(last.outvars[0])
     return Chain(region, huge, count) if has_first_dot and is_plain and not has_huge_input else None
 
 

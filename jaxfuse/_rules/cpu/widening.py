@@ -25,7 +25,7 @@ class Weight(NamedTuple):
 
 
 def is_widened_whole(stack: Atom) -> bool:
-    """Whether XLA widens all of an array before a loop that reads slices of it."""
+    """Whether XLA widens all of an array for a loop that reads or writes slices of it."""
     return aval(stack).dtype == jnp.bfloat16 and xla_cpu.WIDENS_BFLOAT16_STACKS
 
 
