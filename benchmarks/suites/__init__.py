@@ -4,14 +4,28 @@ import fnmatch
 from collections.abc import Callable, Sequence
 
 from benchmarks import workloads
-from benchmarks.suites import forms, held_out, libraries, loops, more, narrow, traps
+from benchmarks.suites import (
+    algebra,
+    field,
+    forms,
+    held_out,
+    libraries,
+    loops,
+    more,
+    narrow,
+    sinks,
+    traps,
+)
 
 SUITES = {
+    "field": field.FIELD,
     "libraries": libraries.LIBRARIES,
     "held_out": held_out.HELD_OUT,
     "core": workloads.WORKLOADS,
     "narrow": narrow.NARROW,
     "forms": forms.FORMS,
+    "sinks": sinks.SINKS,
+    "algebra": algebra.ALGEBRA,
     "loops": loops.LOOPS,
     "traps": traps.TRAPS,
     "more": more.WORKLOADS,

@@ -5,7 +5,7 @@ import tempfile
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,7 @@ def kernels_of(compiled: Any) -> dict[str, str]:
 
 
 def time_by_kernel(kernels: dict[str, str], call: Callable[[], Any]) -> Counter[str]:
-    """Nanoseconds in a call, over all threads. Nothing, while another profile is being taken."""
+    """Nanoseconds in a call. Nothing, while another profile is being taken."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             jax.profiler.start_trace(folder)
@@ -100,10 +100,34 @@ def time_by_kernel(kernels: dict[str, str], call: Callable[[], Any]) -> Counter[
         finally:
             jax.profiler.stop_trace()
         recorded = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    spent: Counter[str] = Counter()
+    events = (e for plane in recorded.planes for line in plane.lines for e in line.events)
+    return Counter({name: int(time / calls) for name, time in _shared(events, kernels).items()})
+
+
+def _shared(events: Iterable[Any], kernels: Iterable[str]) -> dict[str, float]:
+    """Each moment, divided among the kernels that run in it.
+
+    An event of XLA:CPU only lasts while a kernel hands out its work. Another marks its end, but
+    only after the kernels that follow on that thread, so those that are seen to run come first.
+    """
     # A GPU's kernels are named for their instructions, without the dots.
     names = {name.replace(".", "_"): name for name in kernels}
-    for event in (e for plane in recorded.planes for line in plane.lines for e in line.events):
-        if name := names.get(event.name.replace(".", "_")):
-            spent[name] += int(event.duration_ns) // calls
+    marks = []
+    for event in events:
+        if name := names.get(event.name.removeprefix("end: ").replace(".", "_")):
+            if event.name.startswith("end: "):
+                marks.append((event.start_ns, "ended", name))
+            else:
+                marks += [(event.start_ns, "began", name), (event.end_ns, "returned", name)]
+    has_an_end = {name for _, mark, name in marks if mark == "ended"}
+    seen: Counter[str] = Counter()
+    unfinished: Counter[str] = Counter()
+    spent, last = dict.fromkeys((name for *_, name in marks), 0.0), 0
+    for now, mark, name in sorted(marks):
+        for each in (running := seen or unfinished):
+            spent[each] += (now - last) / len(running)
+        last = now
+        seen += Counter({name: {"began": 1, "returned": -1, "ended": 0}[mark]})
+        if name in has_an_end:
+            unfinished += Counter({name: {"began": 1, "returned": 0, "ended": -1}[mark]})
     return spent

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, aval
 from jaxfuse._base.options import Options
-from jaxfuse._base.sequences import with_item
+from jaxfuse._base.sequences import inserted, with_item
 from jaxfuse._graph.bodies import Body, bodies_of
 from jaxfuse._graph.builder import Builder, is_on_device, shape
 from jaxfuse._graph.graph import Fact, Graph, within
@@ -80,6 +80,7 @@ class Loop:
         self, outer: Graph, eqn: JaxprEqn, opened: Body, body: Graph, recomputes: bool
     ) -> None:
         self.outer, self.eqn, self.body = outer, eqn, body
+        outer.has_opened_a_loop = True
         # Whether the program has asked, by `checkpoint`, that steps be recomputed and not stored.
         self.recomputes = recomputes
         self.steps = steps_of(eqn)
@@ -207,6 +208,20 @@ class Loop:
         self.body.set_outputs(with_item(self.body.outputs, index))
         self.store_histories()
 
+    def add_carry(self, initial: Atom, value: Atom, final: Var) -> None:
+        """So that `final` is what `value` was in the last step."""
+        count, outputs = len(self.carries), self.body.outputs
+        inner = self.body.new_input(final.aval, Fact(spec=self.body.spec(value)))
+        self.carries.append(Carry(inner, initial, final))
+        self.body.set_outputs(inserted(outputs, count, value))
+        self.outer.definition[final] = self.eqn
+        self.body.changed = True
+
+    def hand_on(self, carry: Carry) -> None:
+        """Stop computing a carry. It keeps its place, which a `while`'s condition counts on."""
+        self.body.set_outputs(with_item(self.body.outputs, self.carries.index(carry), carry.inner))
+        self.body.changed = True
+
     def drop_outputs(self, ys: Collection[Var]) -> None:
         """Remove stored outputs that are now computed outside."""
         count, outputs = len(self.carries), self.body.outputs
@@ -228,6 +243,11 @@ class Loop:
             params = scan_params(self.body, len(consts), len(self.carries))
         else:
             operands = [*self.eqn.invars[: self.eqn.params["cond_nconsts"]], *operands]
+            test = compat.opened(condition)
+            known = len(test.invars) - self.eqn.params["cond_nconsts"]
+            if added := [Var(carry.inner.aval) for carry in self.carries[known:]]:
+                inputs = [*test.invars, *added]
+                condition = compat.rebuilt(condition, inputs, test.outvars, test.eqns, test.effects)
             params = {"cond_jaxpr": condition, "body_jaxpr": self.body.to_jaxpr()}
             params["body_nconsts"] = len(consts)
         self.outer.substitute(self.eqn, operands, **params)

@@ -13,11 +13,12 @@ from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Shape, Spec, aval, name_of
 from jaxfuse._graph.graph import Fact, Graph, explicit_spec, spec_of
-from jaxfuse._graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS
+from jaxfuse._graph.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS, is_contraction
 
 # For each operand and then each result, a label per axis. Equal labels mark axes that correspond.
 Labels = list[Sequence[Hashable]]
-SAME_AXES = ELEMENTWISE | IDENTITIES | {"concatenate", "split", "slice", "rev", "pad", "copy"}
+CUTS_AND_COPIES = {"concatenate", "split", "slice", "rev", "pad", "copy", "stored"}
+SAME_AXES = ELEMENTWISE | IDENTITIES | CUTS_AND_COPIES
 
 
 def propagate(graph: Graph, outputs: Sequence[Spec | None] = ()) -> None:
@@ -91,6 +92,18 @@ def stays_on_each_device(graph: Graph, eqn: JaxprEqn) -> bool:
     given = set().union(*sharded[: len(eqn.invars)])
     is_in_place = all(label is not None and label not in shifted for label, *_ in given)
     return is_in_place and all(given <= own for own in sharded[len(eqn.invars) :])
+
+
+def adds_partial_sums(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whether it is a contraction of operands that are sharded alike, along summed axes only."""
+    specs = [graph.spec(x) for x in eqn.invars]
+    if not is_contraction(eqn) or None in specs:
+        return False
+    *operands, result = axis_labels(graph, eqn) or []
+    left, right = (
+        {axis for axis in zip(own, spec or ()) if axis[1]} for own, spec in zip(operands, specs)
+    )
+    return bool(left) and left == right and all(x is not None and x not in result for x, _ in left)
 
 
 def _starts(shape: Shape) -> list[Hashable]:

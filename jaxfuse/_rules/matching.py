@@ -19,7 +19,7 @@ from jaxfuse._choose.planner import Planner
 from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph import sharding
 from jaxfuse._graph.bodies import bodies_of
-from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.graph import Graph, Refusal, explicit_spec
 from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._graph.splice import Context, can_splice, splice_in
@@ -68,11 +68,16 @@ def _propose(graph: Graph, found: Match, members: Sequence[JaxprEqn]) -> Proposa
     precision = precisions.pop() if len(precisions) == 1 else (lax.Precision.HIGHEST,) * 2
     types = (aval(x).dtype for each in covered for x in (*each.invars, *each.outvars))
     context = Context(any(dtype.name in _WIDE for dtype in types), precision)
-    results = splice_in(context, Builder(graph, eqn), found.function, operands, found.settings)
+    # The function may repeat the matched operation, and must not get its result.
+    graph.withheld = members
+    try:
+        results = splice_in(context, Builder(graph, eqn), found.function, operands, found.settings)
+    finally:
+        graph.withheld = ()
     if len(results) != len(eqn.outvars):
         raise TypeError(f"It gives {len(results)} results in place of {len(eqn.outvars)}.")
     replacements = dict(zip(eqn.outvars, results))
-    _check(graph, replacements, context.has_64_bits and not jax.config.jax_enable_x64)
+    _check(graph, covered, replacements, context.has_64_bits and not jax.config.jax_enable_x64)
     return Proposal(replacements, _serving_only(graph, eqn, covered))
 
 
@@ -84,11 +89,24 @@ def _serving_only(graph: Graph, last: JaxprEqn, covered: Sequence[JaxprEqn]) -> 
     return [eqn for eqn in gone if eqn and eqn is not last]
 
 
-def _check(graph: Graph, replacements: dict[Var, Atom], has_forced_64_bits: bool) -> None:
+def _check(
+    graph: Graph,
+    old_eqns: Sequence[JaxprEqn],
+    replacements: dict[Var, Atom],
+    has_forced_64_bits: bool,
+) -> None:
+    # The sizes of results that devices added up as written, and so may add up now.
+    totals = [entries(e.outvars[0]) for e in old_eqns if sharding.adds_partial_sums(graph, e)]
     for eqn in graph.added_for(replacements.values()):
         if has_forced_64_bits and any(aval(x).dtype == "int64" for x in eqn.outvars):
             raise Refusal("Its other form has 64-bit indices, which JAX may not lower here.")
         varies = any(aval(x).manual_axis_type.varying for x in eqn.invars)
+        if (
+            totals
+            and sharding.adds_partial_sums(graph, eqn)
+            and entries(eqn.outvars[0]) <= totals.pop()
+        ):
+            continue
         if (varies and bodies_of(eqn)) or not sharding.stays_on_each_device(graph, eqn):
             raise Refusal("Its other form could move data between devices.")
     for old, new in replacements.items():

@@ -18,3 +18,7 @@ FUSES_A_PLAIN_TURNED_WEIGHT = _VERSION >= (0, 12)
 FUSES_A_ROW_TIMES_A_TINY_MATRIX = _VERSION >= (0, 11)
 # It may copy what a loop is given for its steps, only to put an axis of size 1 elsewhere.
 COPIES_STEPS_OF_ONE_ROW = _VERSION < (0, 11)
+# It drops an `optimization_barrier` before it fuses. A call that it may not inline stays.
+FUSES_ACROSS_BARRIERS = _VERSION < (0, 11)
+# Its fastest kernel takes a left operand that is summed over its first axis.
+READS_A_TURNED_LEFT_OPERAND = _VERSION >= (0, 11)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._choose.memory.lifetimes import WORKING_BYTES, Span, width_of
 from jaxfuse._choose.proposal import Offer
 from jaxfuse._choose.sizes import Sizes
@@ -28,6 +28,10 @@ def bytes_touched(graph: Graph, sizes: Sizes) -> int:
         for x in (*eqn.invars, *eqn.outvars):
             if not isinstance(x, Var) or not hasattr(aval(x), "dtype"):
                 continue
+            if _only_renames(eqn):
+                continue
+            while (earlier := graph.producer(x)) and _only_renames(earlier):
+                x = earlier.invars[0]
             size = sizes.entries(graph, x) * width_of(x)
             if size < LEAST_BYTES or _is_read_in_place(graph, eqn, x):
                 continue
@@ -80,6 +84,11 @@ class WorstCase:
             self._largest[graph] = large[-1]
 
 
+def _only_renames(eqn: JaxprEqn) -> bool:
+    is_plain = not (eqn.params.get("sharding") or eqn.params.get("dimensions"))
+    return name_of(eqn) == "reshape" and is_plain and isinstance(eqn.invars[0], Var)
+
+
 def _most_bytes(x: Atom) -> int:
     return entries(x, symbolic=LEAST_BYTES) * width_of(x)
 
@@ -95,5 +104,6 @@ def _is_read_in_place(graph: Graph, eqn: JaxprEqn, x: Atom) -> bool:
     if not is_contraction(eqn):
         return True
     lhs, rhs = Contraction.of(eqn).operands
-    own, other, last = (lhs, rhs, "summed") if x is lhs.value else (rhs, lhs, "free")
+    is_left = graph.viewed(lhs.value) is x
+    own, other, last = (lhs, rhs, "summed") if is_left else (rhs, lhs, "free")
     return own.is_in_order and (other.is_vector or own.storage_order[-1] == last)

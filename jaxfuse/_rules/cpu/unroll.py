@@ -9,7 +9,7 @@ from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.loop import Loop, is_plain_scan
 from jaxfuse._graph.splice import can_splice
-from jaxfuse._rules.cpu.convolution import is_out_of_order
+from jaxfuse._rules.cpu.convolutions.order import gains_by_order
 from jaxfuse._rules.loops.unrolling import offer_to_unroll
 
 # More would compile slowly. "convolution" and "hoist" serve a longer loop.
@@ -22,7 +22,7 @@ def apply(loop: Loop, planner: Planner) -> None:
 
     def gains(eqn: JaxprEqn) -> bool:
         stores_residuals = bool(loop.carries and loop.ys)
-        return is_out_of_order(eqn) or (stores_residuals and not _is_pointwise(eqn))
+        return gains_by_order(eqn) or (stores_residuals and not _is_pointwise(eqn))
 
     is_short = isinstance(loop.steps, int) and loop.steps * len(loop.body.eqns) <= MOST_EQUATIONS
     is_plain = can_splice(loop.outer, list(loop.xs.values()), whole=(0,))

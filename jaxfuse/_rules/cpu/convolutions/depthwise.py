@@ -20,6 +20,9 @@ from jaxfuse._base.sequences import inserted, with_item
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.storing import is_fusable, stored
+from jaxfuse._rules.cpu.convolutions.geometry import Convolution
+from jaxfuse._rules.cpu.convolutions.paths import LEAST_MULTIPLICATIONS
 from jaxfuse._rules.matching import Match
 
 OPERATIONS = ["conv_general_dilated"]
@@ -38,32 +41,37 @@ class Geometry(NamedTuple):
     groups: int
     result: Shape
     dtype: Any
+    # Or else XLA would compute the image again for each shift.
+    stores_the_image: bool
 
 
 def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
     op, dtypes = Contraction.of(eqn), (aval(x).dtype for x in (*eqn.invars, *eqn.outvars))
-    if not _is_depthwise(op) or not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+    if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+        return None
+    conv = Convolution.of(eqn)
+    is_gradient = conv.has_groups_of_rows
+    if conv.groups == 1:
+        is_gradient = conv.count("result") < conv.count("window")
+    channels = max(conv.filters, conv.rows if is_gradient else conv.channels)
+    if channels > (MOST_CHANNELS if conv.groups > 1 else 1):
+        return None
+    # On one channel, XLA's kernel is only slow where it slides a window.
+    sizes = conv.count("window"), conv.count("result")
+    if conv.groups == 1 and (1 in sizes or conv.multiplications < LEAST_MULTIPLICATIONS):
         return None
     names = "dimension_numbers", "window_strides", "padding", "lhs_dilation", "rhs_dilation"
     numbers, strides, padding, lhs_dilation, rhs_dilation = (eqn.params[name] for name in names)
     result = shape(op.result), aval(op.result).dtype
-    geometry = Geometry(
-        numbers, strides, padding, lhs_dilation, rhs_dilation, max(op.groups), *result
-    )
-    if op.groups[1] > 1:
+    steps = strides, padding, lhs_dilation, rhs_dilation
+    geometry = Geometry(numbers, *steps, conv.groups, *result, is_fusable(graph, eqn.invars[0]))
+    if is_gradient:
         form, sizes = _kernel_gradient, with_item(shape(op.result), numbers.out_spec[1])
     else:
         form, sizes = _convolution, with_item(shape(eqn.invars[1]), numbers.rhs_spec[0])
     if math.prod(sizes) > MOST_PRODUCTS:
         raise Refusal(f"It would take over {MOST_PRODUCTS} products, which compile slowly.")
     return Match(form, *eqn.invars, geometry=geometry)
-
-
-def _is_depthwise(op: Contraction) -> bool:
-    """Whether a convolution, or a gradient of one, has groups of only a few channels."""
-    lhs, rhs = op.operands
-    sizes = *lhs.sizes(lhs.free if op.groups[1] > 1 else lhs.summed), *rhs.sizes(rhs.free)
-    return op.groups != (1, 1) and max(sizes) // max(op.groups) <= MOST_CHANNELS
 
 
 def _convolution(x: jax.Array, kernel: jax.Array, *, geometry: Geometry) -> jax.Array:
@@ -131,6 +139,7 @@ def _windows(
         a: (*pad, gap - 1) for a, pad, gap in zip(axes, geometry.padding, geometry.lhs_dilation)
     }
     padded = lax.pad(x, np.zeros((), x.dtype), [pads.get(a, (0, 0, 0)) for a in range(x.ndim)])
+    padded = stored(padded) if geometry.stores_the_image else padded
     sizes = dict(zip(axes, by_axis[2]))
     window = tuple(sizes.get(axis, size) for axis, size in enumerate(x.shape))
     choices = []

@@ -1,0 +1,1 @@
+"""Convolutions that miss the fast kernels of XLA:CPU."""

@@ -1,0 +1,71 @@
+"""How XLA:CPU runs a convolution, as its source says.
+
+Its kernels, from Eigen and YNNPACK, multiply padding as zeros. Its plain loop skips it, and so
+keeps finite what an infinite weight would only meet there.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jaxfuse._base.compat import aval
+from jaxfuse._graph.graph import Graph
+from jaxfuse._rules.cpu.convolutions.geometry import Convolution
+
+# With fewer, the launches of another form take longer than XLA's slowest path.
+LEAST_MULTIPLICATIONS = 2**16
+# YNNPACK takes two dimensions only, and more channels or filters than this.
+FEW_CHANNELS = 16
+
+
+def channels_last(rank: int) -> lax.ConvDimensionNumbers:
+    """The one order that the kernels take. Its kernel has the window first."""
+    image = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
+
+
+def is_out_of_order(eqn: JaxprEqn) -> bool:
+    """XLA sorts the axes itself, but only outside of loops and branches."""
+    return eqn.params["dimension_numbers"] != channels_last(aval(eqn.outvars[0]).ndim)
+
+
+def has_a_kernel(conv: Convolution) -> bool:
+    """Once its axes are in order."""
+    if conv.has_groups_of_rows or _is_exchanged(conv):
+        return False
+    if conv.dtype == "float64":
+        is_wide = conv.groups * max(conv.channels, conv.filters) > FEW_CHANNELS
+        fits = all(a.spacing == 1 and max(a.window, a.result) <= a.image for a in conv.axes)
+        return len(conv.axes) == 2 and is_wide and fits
+    return 1 <= len(conv.axes) <= 3 and conv.dtype in ("float32", "float16", "bfloat16")
+
+
+def _is_exchanged(conv: Convolution) -> bool:
+    """XLA lets the smaller operand slide over the larger, in reverse, which no kernel can."""
+
+    def image(axis: Any) -> int:
+        is_outer_product = axis.image == axis.stride == 1 and axis.result == axis.window
+        return axis.window if is_outer_product and axis.low == axis.window - 1 else axis.image
+
+    return conv.groups == 1 and conv.count("window") > math.prod(map(image, conv.axes))
+
+
+def was_nested(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whether it is in a loop or a branch, or a rule may have moved it out of a loop."""
+    return graph.is_nested or (graph.has_opened_a_loop and eqn not in graph.as_written)
+
+
+def may_skip_padding(graph: Graph, eqn: JaxprEqn) -> bool:
+    """As it was written."""
+    conv, is_stuck = Convolution.of(eqn), was_nested(graph, eqn) and is_out_of_order(eqn)
+    return is_stuck or conv.has_holes or not has_a_kernel(conv)
+
+
+def if_finite(result: jax.Array, *operands: jax.Array, **params: Any) -> jax.Array:
+    """For a form that multiplies padding: any NaN may come from that, so then XLA does it again."""
+    total = jnp.sum(result, dtype=jnp.promote_types(result.dtype, jnp.float32))
+    again = lambda: lax.conv_general_dilated_p.bind(*operands, **params)  # noqa: E731
+    return lax.cond(jnp.isfinite(total), lambda: result, again)

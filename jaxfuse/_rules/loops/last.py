@@ -1,0 +1,123 @@
+"""The "last" rule: a carry that no step reads is computed once, after the loop.
+
+A sampler carries its log-density along, though each step only needs the gradient.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.core
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, name_of
+from jaxfuse._choose.planner import Planner
+from jaxfuse._choose.proposal import Proposal
+from jaxfuse._graph.builder import entries, is_on_device
+from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.loop import Carry, Loop
+from jaxfuse._graph.primitives import ARITHMETIC, CONTRACTIONS, ELEMENTWISE, REDUCTIONS
+from jaxfuse._graph.splice import can_splice, splice
+
+OPERATIONS = CONTRACTIONS | REDUCTIONS
+# Work on fewer entries is mostly launches, and XLA may have fused those.
+LEAST_ENTRIES = 2**10
+_NO, _YES = (Literal(np.bool_(x), jax.core.ShapedArray((), np.bool_)) for x in (False, True))
+
+
+def apply(loop: Loop, planner: Planner) -> None:
+    if not isinstance(loop.steps, int) or not all(map(is_on_device, loop.eqn.invars)):
+        return
+    for carry in list(loop.carries):
+        loop.body.settle()
+        if _is_unread(loop, carry) and (own := _serving_only(loop.body, _next(loop, carry))):
+            _offer(loop, planner, carry, own)
+
+
+def _next(loop: Loop, carry: Carry) -> Atom:
+    return loop.body.outputs[loop.carries.index(carry)]
+
+
+def _is_unread(loop: Loop, carry: Carry) -> bool:
+    if loop.body.users.get(carry.inner) or not loop.outer.users.get(carry.final):
+        return False
+    if loop.is_scan:
+        return True
+    condition = compat.opened(loop.eqn.params["cond_jaxpr"])
+    var = condition.invars[loop.eqn.params["cond_nconsts"] + loop.carries.index(carry)]
+    read = (*condition.outvars, *(x for eqn in condition.eqns for x in eqn.invars))
+    return not any(x is var for x in read)
+
+
+def _serving_only(body: Graph, value: Atom) -> list[JaxprEqn]:
+    """The equations that nothing but this output needs, if they are enough work to matter."""
+    if not isinstance(value, Var) or body.users[value] != [None]:
+        return []
+    found: dict[JaxprEqn | None, None] = {}
+    for eqn in reversed(body.ancestors([value])):
+        users = (user for x in eqn.outvars if x is not value for user in body.users.get(x, ()))
+        if all(user in found for user in users):
+            found[eqn] = None
+    own = [eqn for eqn in found if eqn]
+    is_large = any(entries(x) >= LEAST_ENTRIES for eqn in own for x in eqn.invars)
+    return own if is_large else []
+
+
+def _offer(loop: Loop, planner: Planner, carry: Carry, own: Sequence[JaxprEqn]) -> None:
+    body, outer, value = loop.body, loop.outer, _next(loop, carry)
+    # The other carries are at hand after the loop, as the last step left them.
+    finals = ((_next(loop, c), c.final) for c in loop.carries if body.users.get(c.inner))
+    known: dict[Var, Atom] = {
+        x: final for x, final in finals if isinstance(x, Var) and body.producer(x)
+    }
+    makers = filter(None, map(body.producer, known))
+    steps = body.ancestors([value], {eqn for eqn in makers if len(eqn.outvars) == 1})
+    used = {x for eqn in steps for x in eqn.invars if isinstance(x, Var) and x not in known}
+    earlier = {c: Var(c.final.aval) for c in loop.carries if c.inner in used}
+    ran, slices = Var(_NO.aval), {x: whole for x, whole in loop.xs.items() if x in used}
+    is_plain = can_splice(outer, [*slices.values()], whole=(0,)) and all(map(_is_pure, steps))
+    if not is_plain or not (loop.is_scan or can_splice(outer, [carry.final])):
+        return
+
+    def propose(members: Sequence[JaxprEqn]) -> Proposal:
+        build = loop.builder_outside(members[0])
+        outer.specs.update({var: outer.spec(c.final) for c, var in earlier.items()} | {ran: ()})
+        values = loop.consts | known | {c.inner: var for c, var in earlier.items()}
+        last = 0 if loop.eqn.params.get("reverse") else loop.steps - 1
+        for x, whole in slices.items():
+            (values[x],) = splice(build, _row, whole, index=last)
+        outer.replay(map(loop.moved_out, steps), values)
+        result = values[value]  # pyright: ignore[reportArgumentType]
+        if not loop.is_scan:
+            (result,) = splice(build, lax.select, ran, result, carry.initial)
+        # The estimate takes any elementwise operation for one instruction.
+        slow = (e.outvars[0] for e in own if name_of(e) in ELEMENTWISE - ARITHMETIC)
+        # And what has another reader too is stored for the two.
+        shared = {
+            x for e in own for x in e.invars if body.producer(x, *ELEMENTWISE) not in (None, *own)
+        }
+        saved = planner.entries(*slow, *shared) - planner.entries(*earlier.values())
+        rest = [eqn for eqn in own if eqn not in members]
+        return Proposal(
+            {carry.final: result}, rest, loop, also_saved=loop.steps * saved * planner.prices.copy
+        )
+
+    if offer := planner.choose(outer, "last", [own[:1]], propose, body):
+        for each, var in earlier.items():
+            loop.add_carry(each.initial, each.inner, var)
+        if not loop.is_scan:
+            loop.add_carry(_NO, _YES, ran)
+        outer.redirect(offer.proposal.replacements)
+        loop.hand_on(carry)
+
+
+def _row(x: jax.Array, *, index: int) -> jax.Array:
+    return lax.index_in_dim(x, index, keepdims=False)
+
+
+def _is_pure(eqn: JaxprEqn) -> bool:
+    """And sure to end, since it also runs after a loop of no steps."""
+    has_body = any(True for _ in jaxprs_in_params(eqn.params))
+    is_opaque = "callback" in name_of(eqn) or (has_body and "scatter" not in name_of(eqn))
+    return not (eqn.effects or is_opaque)
