@@ -1,6 +1,6 @@
 """Check "not slower" on random programs of all shapes, types and loops.
 
-    python -m benchmarks.audit [--cases 300] [--seed 0] [--save FILE]
+    python -m benchmarks.audit [--cases 300] [--seed 0] [--kinds KIND ...] [--save FILE]
 
 Each is raced under `jax.jit` and under "auto". A race that looks close goes on for longer. One that
 shows no gain is run five times, each with new programs and arrays, and counts by the median. Each
@@ -45,8 +45,8 @@ def one_run(fn: Any, args: Any, plan: jaxfuse.Plan | None) -> tuple[float, float
     return speedup, statistics.median(before for before, _ in times)
 
 
-def outcome(seed: int) -> random_cases.Case:
-    case, fn, shapes = random_cases.draw(seed)
+def outcome(seed: int, kinds: list[str]) -> random_cases.Case:
+    case, fn, shapes = random_cases.draw(seed, kinds)
     args = [[noise(shape, jnp.dtype(case["dtype"])) for shape in side] for side in shapes]
     is_packed = case["loop"] == "layers" and seed % PACKED_SHARE == 0
     plan = jaxfuse.prepack(fn, *args) if is_packed else None
@@ -82,11 +82,13 @@ def main() -> None:
     )
     parser.add_argument("--cases", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0, help="of the first case")
+    kinds = list(random_cases.KINDS)
+    parser.add_argument("--kinds", nargs="+", default=kinds, choices=kinds, metavar="KIND")
     parser.add_argument("--save", type=Path, help="add a line with the summary to this file")
     options = parser.parse_args()
     cases = []
     for seed in range(options.seed, options.seed + options.cases):
-        cases.append(case := outcome(seed))
+        cases.append(case := outcome(seed, options.kinds))
         if case["rules"]:
             print(json.dumps(case), flush=True)
         jax.clear_caches()

@@ -181,6 +181,90 @@ def recurrence(rng: Sizes) -> Work:
     return fn, [(steps, m, k)], [(k, k)] * count, (1 + 2 * trains) * steps * count * m * k * k
 
 
+def pooling(rng: Sizes) -> Work:
+    batch, side, k = rng.size(1, 32), rng.size(7, 112), rng.size(1, 256)
+    window, stride, is_last = rng.choice([2, 2, 3, 5]), rng.choice([1, 2, 2]), rng.random() < 0.7
+
+    def spread(spatial: int, channels: int = 1, rows: int = 1) -> tuple[int, ...]:
+        return (rows, spatial, spatial, channels) if is_last else (rows, channels, spatial, spatial)
+
+    def run(xs: list[Any], ws: list[Any]) -> Any:
+        x, worst = jax.nn.relu(xs[0] * ws[0]), np.array(-np.inf, xs[0].dtype)
+        return lax.reduce_window(x, worst, lax.max, spread(window), spread(stride), "SAME")
+
+    return run, [spread(side, k, batch)], [spread(1, k)], SLOW * batch * k * (side * window) ** 2
+
+
+def tokens(rng: Sizes) -> Work:
+    """The gradient of a layer on a batch of sequences, perhaps with dropout."""
+    batch, length, k, n = rng.size(2, 32), rng.size(8, 512), rng.size(16, 1024), rng.size(8, 1024)
+    drops = rng.random() < 0.5
+
+    def loss(xs: list[Any], ws: list[Any]) -> Any:
+        y = jnp.tanh(xs[0] @ ws[0])
+        key = jax.random.key((xs[0][0, 0, 0] > 0).astype(int))
+        return jnp.mean((y * jax.random.bernoulli(key, 0.9, y.shape) if drops else y) ** 2)
+
+    return jax.grad(loss, 1), [(batch, length, k)], [(k, n)], 2 * batch * length * k * n
+
+
+def sampler(rng: Sizes) -> Work:
+    steps, m, k, n = rng.size(2, 64), rng.size(1, 16), rng.size(2, 128), rng.size(256, 8192)
+
+    def run(xs: list[Any], ws: list[Any]) -> Any:
+        density = jax.vmap(jax.value_and_grad(lambda x: jax.nn.log_sigmoid(x @ ws[0]).mean()))
+
+        def step(_: Any, state: Any) -> Any:
+            value, slope = density(state[0])
+            return state[0] + slope / 8, value
+
+        return lax.fori_loop(0, steps, step, (xs[0], xs[0][:, 0]))
+
+    return run, [(m, k)], [(k, n)], 2 * steps * m * (k + SLOW) * n
+
+
+def formulas(rng: Sizes) -> Work:
+    m, k, n, few = rng.size(8, 1024), rng.size(8, 512), rng.size(8, 1024), rng.size(2, 16)
+    ids, root = np.random.default_rng(0).integers(n, size=m), math.isqrt(k)
+
+    def complex_product(x: Any, w: Any) -> Any:
+        x, w = (lax.complex(v, v * v) for v in (x.astype("float32"), w.astype("float32")))
+        return jnp.abs(x @ w)
+
+    fn, x, w = rng.choice(
+        [
+            (lambda x, w: jnp.sum(x[:, None] * w, -1), (m, k), (n, k)),
+            (lambda x, w: jnp.sum((x[:, None] - w) ** 2, -1), (m, few), (n, few)),
+            (lambda x, w: jax.nn.one_hot(ids, n, dtype=w.dtype) @ w + x, (m, k), (n, k)),
+            (
+                lambda x, w: jax.nn.log_softmax(x + w) * jax.nn.one_hot(ids, n, dtype=w.dtype),
+                (m, n),
+                (n,),
+            ),
+            (lambda x, w: jnp.diag(x @ w), (m, k), (k, m)),
+            (lambda x, w: x @ jnp.diag(w), (m, n), (n,)),
+            (lambda x, w: x @ jnp.kron(w, w), (few, root * root), (root, root)),
+            (lambda x, w: jnp.sum(jnp.einsum("bi,bj->bij", x, w) ** 2, 0), (few, m), (few, n)),
+            (
+                lambda x, w: jnp.einsum("qhd,khd->hqk", x, jnp.repeat(w, 4, 1)),
+                (few, 8, k),
+                (n, 2, k),
+            ),
+            (lambda x, w: jnp.tensordot(x, w, 1), (few,), (few, m, n)),
+            (lambda x, w: jnp.einsum("bij,bj->bi", x, w), (m * k, few, few), (m * k, few)),
+            (lambda x, w: jnp.einsum("ipc,jpc->ijp", x, w), (root, n, few), (root, n, few)),
+            (complex_product, (m, k), (k, n)),
+        ]
+    )
+    is_summed = w == (n,) and rng.random() < 0.5
+    return (
+        partial(_each, lambda *a: fn(*a).sum(-1) if is_summed else fn(*a)),
+        [x],
+        [w],
+        4 * m * k * n,
+    )
+
+
 KINDS: dict[str, Callable[[Sizes], Work]] = {
     **{kind: partial(dots, kind) for kind in ("weights", "inputs", "gradients", "sum", "stack")},
     **{kind: partial(convolutions, kind) for kind in ("conv", "conv_sum", "conv_gradients")},
@@ -188,13 +272,15 @@ KINDS: dict[str, Callable[[Sizes], Work]] = {
     "attention": partial(attention, 32),
     "long_attention": partial(attention, 1024),
     **{kind.__name__: kind for kind in (low_rank, lookups, first_rows, recurrence)},
+    **{kind.__name__: kind for kind in (pooling, tokens, sampler, formulas)},
+    "more_formulas": formulas,
 }
 
 
-def draw(seed: int) -> tuple[Case, Callable[..., Any], tuple[Shapes, Shapes]]:
+def draw(seed: int, kinds: list[str]) -> tuple[Case, Callable[..., Any], tuple[Shapes, Shapes]]:
     """What it is, its function of weights and inputs, and their shapes."""
     rng = Sizes(seed)
-    kind, dtype, loop = rng.choice(list(KINDS)), rng.choice(TYPES), rng.choice(LOOPS)
+    kind, dtype, loop = rng.choice(kinds), rng.choice(TYPES), rng.choice(LOOPS)
     while True:
         fn, xs, ws, work = KINDS[kind](rng)
         if work < MOST_MULTIPLICATIONS and _entries(xs + ws) < MOST_ENTRIES:

@@ -170,7 +170,7 @@ def max_pool_train(window: int, batch=16, size=32, channels=32) -> Workload:
 
 
 def leapfrog(steps=32, rows=5000, width=50, chains=4) -> Workload:
-    """The loop carries a log-density that it never reads, so only the last step needs to compute it."""
+    """The loop carries a log-density that it never reads, so only the last step needs it."""
 
     def advance(x, y, state):
         def density(w):
@@ -193,7 +193,7 @@ def leapfrog(steps=32, rows=5000, width=50, chains=4) -> Workload:
 
 
 def dropout(rows=512, width=1024) -> Workload:
-    """On a CPU, Threefry's rounds are a loop over whole arrays. Written out, they give the same bits."""
+    """On a CPU, Threefry's rounds loop over whole arrays. Written out, they give the same bits."""
 
     def plain(x, key):
         return jnp.where(jax.random.bernoulli(key, 0.9, x.shape), x / 0.9, 0)

@@ -9,6 +9,9 @@ THREADED_ENTRIES = 2**17
 CACHE_BYTES = 16 * 2**20
 # From 32 MiB, glibc maps a block afresh each time. We allow for the error in our guess at its size.
 FRESH_BYTES = 30 * 2**20
+# For cures that choose among forms: an entry that is stored for a dot, and a product in a fused
+# loop, each counted in the multiplications of a large dot.
+COPY, FUSED = 80, 8
 
 
 class Prices(NamedTuple):

@@ -61,7 +61,8 @@ class Offer:
 
 
 def _summing_bytes(eqn: JaxprEqn) -> int:
-    return aval(eqn.outvars[0]).dtype.itemsize
+    dtype = aval(eqn.outvars[0]).dtype
+    return dtype.itemsize // (2 if dtype.kind == "c" else 1)
 
 
 def _type_of(value: Atom, skip: int = 0) -> Hashable:

@@ -75,7 +75,7 @@ class Loader:
             elif undone := _undo_unpacking(graph, copy):
                 results, graph.changed = undone, True
             elif eqn not in kept_whole and (inner := self._inlinable(eqn)) is not None:
-                results = self._copy(graph, inner, operands, copy)
+                results = self._copy(graph, inner, operands[name_of(eqn) == "cond" :], copy)
             else:
                 crop_first(graph, copy)
                 if self.rounds_matrices:
@@ -101,6 +101,9 @@ class Loader:
             body = params["call_jaxpr"]
         elif name == "jit" and compat.is_plain_jit(eqn):
             body = params["jaxpr"]
+        elif name == "cond" and params.get("branches_platforms") == (("mosaic",), None):
+            # As in `jnp.diagonal`. The other branch is for Pallas kernels, which we never enter.
+            body = params["branches"][-1]
         elif (ours := self.body_if_ours(eqn)) is not None:
             body = ours
         elif name == "remat2" and not (params["differentiated"] and params["prevent_cse"]):

@@ -5,12 +5,13 @@ from jax import lax
 from jax.experimental import xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jaxfuse._base.compat import Atom, name_of, xla_cpu
+from jaxfuse._base.compat import NAMES, Atom, name_of, xla_cpu
 from jaxfuse._base.jitted import jit
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import LIGHT, REDUCTIONS
 
 stored_p = Primitive("stored")
+NAMES[stored_p] = stored_p.name
 
 
 def stored(x: jax.Array) -> jax.Array:

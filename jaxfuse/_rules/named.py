@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 from jax import lax
@@ -22,6 +23,10 @@ class Named:
 
     def size(self, *names: Name) -> int:
         return math.prod(self.array.shape[self.axis(name)] for name in names)
+
+    @property
+    def innermost(self) -> Name:
+        return next((name for name in reversed(self.names) if self.size(name) > 1), None)
 
     def holding(self, array: jax.Array) -> "Named":
         return Named(array, self.names)
@@ -85,7 +90,7 @@ class Named:
         return places == sorted(places)
 
 
-def contracted(left: Named, right: Named, kept: Collection[Name] = ()) -> Named:
+def contracted(left: Named, right: Named, kept: Collection[Name] = (), dtype: Any = None) -> Named:
     """One dot of matrices, summed over the names that both have, but for those `kept`."""
     larger = max(left, right, key=lambda x: x.array.size)
     shared = [name for name in larger.names if name in left.names and name in right.names]
@@ -93,13 +98,14 @@ def contracted(left: Named, right: Named, kept: Collection[Name] = ()) -> Named:
     rows, columns = ([name for name in x.names if name not in shared] for x in (left, right))
     lead = [[name] for name in batch]
 
-    def matrix(x: Named, free: Sequence[Name], is_summed_first: bool) -> tuple[jax.Array, int]:
-        runs = (summed, free) if is_summed_first else (free, summed)
-        if x.lies_as(batch, *runs[::-1]) and not x.lies_as(batch, *runs):
-            runs = runs[::-1]
+    def matrix(x: Named, free: Sequence[Name]) -> tuple[jax.Array, int]:
+        """A copy is far cheaper if the last axis stays last."""
+        is_summed_last = x.innermost in summed or (x is left and x.innermost not in free)
+        runs = (free, summed) if is_summed_last else (summed, free)
         return x.merged(*lead, *runs), len(lead) + (runs[1] is summed)
 
-    (a, a_summed), (b, b_summed) = matrix(left, rows, False), matrix(right, columns, True)
-    product = lax.dot_general(a, b, (([a_summed], [b_summed]), (range(len(lead)),) * 2))
+    (a, a_summed), (b, b_summed) = matrix(left, rows), matrix(right, columns)
+    numbers: Any = ([a_summed], [b_summed]), (range(len(lead)),) * 2
+    product = lax.dot_general(a, b, numbers, preferred_element_type=dtype)
     sizes = [*map(left.size, batch + rows), *map(right.size, columns)]
     return Named(product.reshape(sizes), (*batch, *rows, *columns))

@@ -73,6 +73,14 @@ CASES = {
     ),
     "unroll": (cases.channels_first, [(2, 4, 32), (4, 4, 3)]),
     "slices": (cases.layers, [(4, 1024), (2, 1024, 1024), (2, 1024, 1024)]),
+    "windows": (cases.small_image, [(4, 32, 2, 2), (32, 32, 3, 3)]),
+    "pooling": (cases.gradient(cases.pooled), [(4, 16, 16, 8), (8,)]),
+    "threefry": (cases.dropped_out, [(64, 128)]),
+    "flatten": (cases.over_two_axes, [(64, 8, 32), (8, 32, 16)]),
+    "complex": (cases.complex_product, [(96, 128), (128, 96), (128, 96)]),
+    "last": (cases.sampler, [(4, 16), (16, 2048)]),
+    "short": (cases.distances, [(256, 3), (128, 3)]),
+    "contract": (cases.similarities, [(64, 64), (64, 64)]),
     "narrow": (lambda x, w: x @ w.astype(jnp.float16).astype(x.dtype), [(1, 512), (512, 512)]),
 }
 

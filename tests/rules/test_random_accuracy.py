@@ -39,7 +39,7 @@ def test_the_error_is_of_the_same_order_as_that_of_jit(seed):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(quick=48))
+@pytest.mark.parametrize("seed", seeds(quick=64))
 def test_each_row_and_column_is_as_accurate_as_written(seed):
     program = delicate_programs.Program(seed)
     exact, terms = program.reference()
@@ -66,4 +66,4 @@ def test_the_delicate_programs_reach_their_rules():
     programs = map(delicate_programs.Program, range(48))
     reports = (jaxfuse.explain(program.run, program.inputs) for program in programs)
     rules = {group.rule for report in reports for group in report.groups if group.merged}
-    assert rules >= {"regroup", "narrow", "convolution", "unroll", "depthwise"}
+    assert rules >= {"regroup", "narrow", "convolution", "unroll", "depthwise", "contract"}

@@ -57,6 +57,7 @@ def test_gradients_of_the_weights(name):
 
 # Their forms have a branch or a loop of their own, in which devices would wait for each other.
 UNSHARDED_ONLY = ("chain", "low rank", "narrow", "pieces", "slices", "indexed slices")
+UNSHARDED_ONLY += ("kronecker", "convolution")
 
 
 @every_case

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-KINDS = ["chain", "chain", "low_rank", "stored", "cropped", "wide"]
+KINDS = ["chain", "chain", "low_rank", "stored", "cropped", "wide", "factors", "factors"]
 LAYOUTS = [("NCHW", "OIHW", "NCHW"), ("NHWC", "HWIO", "NHWC")]
 
 
@@ -95,6 +95,27 @@ class Program:
         def fn(x, w, a, b, exact):
             merged = w + (a @ b if scale is None else scale * (a @ b))
             return x @ merged, exact and jnp.sqrt(x**2 @ merged**2)
+
+        return fn
+
+    def factors(self):
+        """A product of three or four factors, which may stay in range only in the written order."""
+        way = self.pick(["kronecker", "squares", "weighted", "diagonal"])
+        a, b, c = self.matrix(12, 12), self.matrix(12, 12), self.matrix(12, 12)
+        scale = 10.0 ** self.pick([0, 0, -25, -12, 12, 25])
+        uneven = np.where(self.some(12)[:, None], scale, 1)
+        self.give(a * uneven, b / uneven, c * 10.0 ** self.pick([0, -20, 15]))
+
+        def product(a, b, c):
+            outer = jnp.einsum("bi,bj->bij", a, b)
+            if way == "kronecker":
+                return (jnp.kron(a, b) @ c.ravel()).reshape(12, 12)
+            if way == "diagonal":
+                return jax.vmap(lambda d: (a.T @ jnp.diag(d)) @ c)(b.T).reshape(12, -1)
+            return jnp.sum(outer * (outer if way == "squares" else c[:, :1, None]), 0)
+
+        def fn(a, b, c, exact):
+            return product(a, b, c), exact and jnp.sqrt(product(a**2, b**2, c**2))
 
         return fn
 

@@ -50,7 +50,8 @@ LEAVES = [
     "narrow",
     "batched",
     *("selected", "chain", "lookup", "depthwise", "stored", "attention", "decoder", "twins"),
-    *("layers", "rollout"),
+    *("layers", "rollout", "windows", "pooled", "dropout", "sampler"),
+    *("formula", "distances", "complex", "two_axes"),
 ]
 BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad"]
 
@@ -236,6 +237,68 @@ class _Step:
         scores = jnp.einsum("qhd,khd->hqk", q.astype(dtype), k.astype(dtype))
         mixed = jnp.einsum("hqk,khd->qhd", scores * scores, v.astype(dtype)).astype(x.dtype)
         return [jnp.tanh(mixed.reshape(4, 4, 4) / 32).sum(0)]
+
+    def windows(self, x):
+        groups, window = self.pick([1, 1, 2]), self.pick([2, 5, 7])
+        image = jnp.sin(x * jnp.arange(1.0, 13)[:, None, None]).reshape(2, 6, -1)[..., :1]
+        image = image * jnp.concatenate([self.matrix(1, 3) for _ in range(4)], 1)
+        kernel = jnp.cos(self.matrix(3, 4).reshape(-1, 1) * jnp.arange(window * 12.0 / groups))
+        kernel = kernel.T.reshape(window, 12 // groups, 12) / 4
+        stride, holes = ((self.pick([1, 2]),) for _ in "sh")
+        order = "NWC", "WIO", "NWC"
+        y = lax.conv_general_dilated(image, kernel, stride, [(3, 4)], holes, None, order, groups)
+        return [jnp.tanh(y.sum(1)).reshape(2, 3, 4).prod(1)]
+
+    def pooled(self, x):
+        window, strides = (self.pick([2, 3]), 2), (self.pick([1, 2]), 1)
+        worst, better = self.pick([(-np.inf, lax.max), (np.inf, lax.min)])
+        # No two entries are equal, so that rounding picks no other winner.
+        x = x + np.arange(x.size).reshape(x.shape) / 97
+        return [lax.reduce_window(x, worst, better, window, strides, "SAME")]
+
+    def dropout(self, x):
+        key = jax.random.key(self.step.seed)
+        return [x * jax.random.bernoulli(key, 0.8, x.shape) + jax.random.normal(key, x.shape)]
+
+    def sampler(self, x):
+        w, xs = self.matrix(*x.shape[1:] * 2), jnp.stack([self.matrix(*x.shape) for _ in range(3)])
+
+        def step(state, x):
+            h = jnp.tanh(state[0] @ w + x)
+            return (h, jnp.exp(self.pick([h, state[0], x]) @ w).sum(0, keepdims=True)), None
+
+        return list(lax.scan(step, (x, x[:1]), xs, **self.loop_options())[0])
+
+    def formula(self, x):
+        n, ids = x.shape[1], self.rng.integers(-1, 5, len(x))
+        a, b, square = self.matrix(4, n), self.matrix(n, 4), self.matrix(4, 4)
+        outer = jnp.einsum("bi,bj->bij", x, self.matrix(len(x), 4))
+        spellings = [
+            lambda: jnp.sum(x[:, None] * a, -1),
+            lambda: jax.nn.one_hot(ids, 4, dtype=x.dtype) @ square,
+            lambda: jax.nn.one_hot(ids, 4, dtype=x.dtype).T @ x,
+            lambda: square @ jnp.diag(b[0]),
+            lambda: jnp.diag(jnp.cos(square - a @ b))[None],
+            lambda: jnp.trace(a @ b) * x,
+            lambda: (jnp.kron(square, a) @ b.T.ravel()).reshape(4, 4),
+            lambda: jnp.sum(outer**2, 0),
+            lambda: jnp.repeat(a[:2], 2, 0) @ b,
+        ]
+        return [self.pick(spellings)() for _ in range(3)]
+
+    def distances(self, x):
+        points = jnp.concatenate([self.matrix(4, 3) for _ in range(2)])
+        near = jnp.exp(-jnp.sum((self.matrix(4, 3)[:, None] - points) ** 2, -1))
+        return [near[:, :4] - near[:, 4:]]
+
+    def complex(self, x):
+        """Exact in complex64."""
+        a, b, c, d = (jnp.sign(self.matrix(3, 3)).astype("float32") for _ in range(4))
+        return [(lax.complex(a, b) @ lax.complex(c, d)).imag.astype(x.dtype) / 4]
+
+    def two_axes(self, x):
+        a, b = (jnp.stack([self.matrix(3, 4), self.matrix(3, 4)]) for _ in "ab")
+        return [jnp.einsum("sti,stj->ij", a, b)]
 
     def unary(self, x):
         return [self.pick(UNARY)(x)]

@@ -12,8 +12,24 @@ from jaxfuse._base import timing
 from jaxfuse._choose.estimate import Estimator
 from jaxfuse._choose.memory.budget import MemoryBudget
 from jaxfuse._choose.policy import Answer, Policy
-from jaxfuse._rules.cpu import layout, narrow, pieces, slices, swap, tiny, turn, widening
-from jaxfuse._rules.loops import blocks
+from jaxfuse._rules.algebra import contract
+from jaxfuse._rules.cpu import complex as complex_rule
+from jaxfuse._rules.cpu import (
+    flatten,
+    layout,
+    narrow,
+    pieces,
+    pooling,
+    short,
+    slices,
+    swap,
+    threefry,
+    tiny,
+    turn,
+    widening,
+)
+from jaxfuse._rules.cpu.convolutions import paths
+from jaxfuse._rules.loops import blocks, last
 from jaxfuse._rules.merge import shared
 from jaxfuse._transform import wrappers
 
@@ -68,6 +84,14 @@ def every_rewrite_wins():
         mock.patch.object(Policy, "by_estimate", lambda *_: Answer(True, "It is rigged.")),
         mock.patch.object(MemoryBudget, "has_room_for", lambda *_: False),
         mock.patch.multiple(blocks, LEAST_STEPS=2, CPU_BLOCK_BYTES=400),
+        mock.patch.multiple(complex_rule, COPY=2),
+        mock.patch.multiple(contract, LEAST_ENTRIES=8, LEAST_SAVING=0.25),
+        mock.patch.multiple(flatten, LEAST_ENTRIES=8),
+        mock.patch.multiple(last, LEAST_ENTRIES=1),
+        mock.patch.multiple(paths, LEAST_MULTIPLICATIONS=200),
+        mock.patch.multiple(pooling, LEAST_ENTRIES=1),
+        mock.patch.multiple(short, LEAST_ENTRIES=16, TILE=2),
+        mock.patch.multiple(threefry, LEAST_ENTRIES=1),
         mock.patch.multiple(layout, LEAST_ENTRIES=1, LEAST_RATIO=1.1, LEAST_USES=2, TILE=2),
         mock.patch.multiple(narrow, THREADED_ENTRIES=1, CACHE_BYTES=0, TILE=math.inf),
         mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=1024),

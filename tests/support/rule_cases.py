@@ -78,6 +78,58 @@ def both_ways(xs, a, b):
     return joined_input(xs, a) * joined_input(xs, b, reverse=True)
 
 
+def upsampled(x, kernel):
+    return lax.conv_transpose(x, kernel, (4,), "SAME")
+
+
+def small_image(x, kernel):
+    return lax.conv(x, kernel, (1, 1), "SAME")
+
+
+def pooled(x, scale):
+    return lax.reduce_window(x * scale, -jnp.inf, lax.max, (1, 3, 2, 1), (1, 2, 2, 1), "SAME")
+
+
+def dropped_out(x):
+    return jnp.where(jax.random.bernoulli(jax.random.key(3), 0.8, x.shape), x, 0)
+
+
+def over_two_axes(x, y):
+    return jnp.einsum("stb,stn->bn", x.transpose(1, 2, 0) + 1, y)
+
+
+def complex_product(x, real, imaginary):
+    return jnp.abs(lax.complex(x, jnp.sin(x)) @ lax.complex(real, imaginary))
+
+
+def sampler(x, data):
+    def step(_, state):
+        x = jnp.tanh(state[0] @ data) @ data.T / len(data.T)
+        return x, jax.nn.log_sigmoid(x @ data).sum(1, keepdims=True)
+
+    return jnp.add(*lax.fori_loop(0, 16, step, (x, x[:, :1])))
+
+
+def distances(x, y):
+    return jnp.exp(-jnp.sum((x[:, None] - y) ** 2, -1))
+
+
+def similarities(x, y):
+    return jnp.sum(x[:, None] * y, -1)
+
+
+def repeated_heads(q, keys):
+    return jnp.einsum("bhd,khd->bhk", q, jnp.repeat(keys, 3, 1))
+
+
+def embedded(x, table):
+    return jnp.sin(x) + jax.nn.one_hot((4 * x[:, 0]).astype(int), len(table)) @ table
+
+
+def separable(x, a, b):
+    return x @ jnp.kron(a, b)
+
+
 # The rule, the function, and its arguments' shapes. The first argument and the result are a batch.
 CASES = {
     "select": ("select", last_token, [(4, 6, 5), (5, 7), (7,)]),
@@ -102,6 +154,18 @@ CASES = {
     "unroll": ("unroll", channels_first, [(4, 3, 6), (3, 3, 2)]),
     "slices": ("slices", layers, [(4, 9), (3, 9, 20), (3, 20, 9)]),
     "indexed slices": ("slices", indexed_layers, [(4, 9), (3, 9, 20), (3, 20, 9)]),
+    "overlapping sums": ("windows", upsampled, [(4, 6, 16), (8, 16, 1)]),
+    "small image": ("windows", small_image, [(4, 6, 2, 2), (5, 6, 3, 3)]),
+    "pooling": ("pooling", pooled, [(4, 7, 6, 3), (3,)]),
+    "threefry": ("threefry", dropped_out, [(4, 5)]),
+    "flatten": ("flatten", over_two_axes, [(4, 3, 5), (3, 5, 6)]),
+    "complex": ("complex", complex_product, [(4, 5), (5, 6), (5, 6)]),
+    "last": ("last", sampler, [(4, 3), (3, 9)]),
+    "short": ("short", distances, [(4, 3), (9, 3)]),
+    "product and sum": ("contract", similarities, [(8, 20), (9, 20)]),
+    "repeat": ("contract", repeated_heads, [(4, 6, 5), (9, 2, 5)]),
+    "one hot": ("contract", embedded, [(4, 5), (9, 5)]),
+    "kronecker": ("contract", separable, [(4, 20), (4, 3), (5, 6)]),
     "loops": ("loops", both_ways, [(4, 5, 3), (6, 3), (6, 3)]),
 }
 

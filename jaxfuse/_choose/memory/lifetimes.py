@@ -22,7 +22,7 @@ from jaxfuse._graph.weights import way_back
 
 # XLA:CPU computes in types of at least this many bytes.
 WORKING_BYTES = 4
-_RENAMING = ("reshape", "squeeze", "optimization_barrier")
+_RENAMING = ("reshape", "squeeze", "optimization_barrier", "stored")
 
 
 class Span(NamedTuple):
@@ -179,7 +179,7 @@ def width_of(value: Atom) -> int:
 
 
 def _renamed(graph: Graph, value: Atom) -> Atom:
-    while eqn := graph.producer(value, *_RENAMING):
+    while (eqn := graph.producer(value, *_RENAMING)) and isinstance(eqn.invars[0], Var):
         value = eqn.invars[0]
     return value
 

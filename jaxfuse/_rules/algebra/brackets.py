@@ -67,6 +67,21 @@ def guarded(
     return lax.cond(is_sound, lambda: result, as_written)
 
 
+def within_range(
+    factors: Sequence[jax.Array],
+    reordered: Callable[[], jax.Array],
+    as_written: Callable[[], jax.Array],
+) -> jax.Array:
+    """For a sum that had no brackets to cancel in. Its terms, and so its rounding, stay the same.
+
+    But a product in another order may overflow, or underflow and then be enlarged. Neither does
+    harm while the factors' largest entries together use only half of the exponent's range.
+    """
+    largest = [jnp.abs(x).max() for x in factors]
+    room = functools.reduce(lax.mul, (jnp.minimum(x, 1 / x) for x in largest))
+    return lax.cond(room >= math.sqrt(jnp.finfo(room.dtype).tiny), reordered, as_written)
+
+
 def _probes(x: jax.Array, count: int) -> jax.Array:
     """`x`, then copies of it with random factors."""
     others = [_at_random(lax.broadcast(x, [count - 1]), seed=1)] if count > 1 else []

@@ -119,5 +119,5 @@ def _row(x: jax.Array, *, index: int) -> jax.Array:
 def _is_pure(eqn: JaxprEqn) -> bool:
     """And sure to end, since it also runs after a loop of no steps."""
     has_body = any(True for _ in jaxprs_in_params(eqn.params))
-    is_opaque = "callback" in name_of(eqn) or (has_body and "scatter" not in name_of(eqn))
+    is_opaque = not name_of(eqn) or (has_body and "scatter" not in name_of(eqn))
     return not (eqn.effects or is_opaque)

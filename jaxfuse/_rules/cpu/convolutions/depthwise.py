@@ -21,8 +21,8 @@ from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._graph.storing import is_fusable, stored
+from jaxfuse._rules.cpu.convolutions import paths
 from jaxfuse._rules.cpu.convolutions.geometry import Convolution
-from jaxfuse._rules.cpu.convolutions.paths import LEAST_MULTIPLICATIONS
 from jaxfuse._rules.matching import Match
 
 OPERATIONS = ["conv_general_dilated"]
@@ -58,7 +58,7 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
         return None
     # On one channel, XLA's kernel is only slow where it slides a window.
     sizes = conv.count("window"), conv.count("result")
-    if conv.groups == 1 and (1 in sizes or conv.multiplications < LEAST_MULTIPLICATIONS):
+    if conv.groups == 1 and (1 in sizes or conv.multiplications < paths.LEAST_MULTIPLICATIONS):
         return None
     names = "dimension_numbers", "window_strides", "padding", "lhs_dilation", "rhs_dilation"
     numbers, strides, padding, lhs_dilation, rhs_dilation = (eqn.params[name] for name in names)

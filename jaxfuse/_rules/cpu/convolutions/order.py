@@ -3,6 +3,7 @@
 XLA:CPU runs any other order there in a plain loop. Every gradient of a convolution has another.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -40,4 +41,5 @@ def _in_order(*operands: jax.Array, is_guarded: bool, **params: Any) -> jax.Arra
     moved = map(jnp.moveaxis, operands, written, fast)
     result = lax.conv_general_dilated_p.bind(*moved, **params | {"dimension_numbers": fast})
     result = jnp.moveaxis(result, fast.out_spec, written.out_spec)
-    return paths.if_finite(result, *operands, **params) if is_guarded else result
+    again = functools.partial(lax.conv_general_dilated_p.bind, *operands, **params)
+    return paths.if_finite(result, lambda: result, again) if is_guarded else result

@@ -5,6 +5,7 @@ keeps finite what an infinite weight would only meet there.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -64,8 +65,9 @@ def may_skip_padding(graph: Graph, eqn: JaxprEqn) -> bool:
     return is_stuck or conv.has_holes or not has_a_kernel(conv)
 
 
-def if_finite(result: jax.Array, *operands: jax.Array, **params: Any) -> jax.Array:
-    """For a form that multiplies padding: any NaN may come from that, so then XLA does it again."""
-    total = jnp.sum(result, dtype=jnp.promote_types(result.dtype, jnp.float32))
-    again = lambda: lax.conv_general_dilated_p.bind(*operands, **params)  # noqa: E731
-    return lax.cond(jnp.isfinite(total), lambda: result, again)
+def if_finite(
+    checked: jax.Array, form: Callable[[], jax.Array], as_written: Callable[[], jax.Array]
+) -> jax.Array:
+    """For a form that multiplies padding. `checked` is what meets the padding, or the result."""
+    total = jnp.sum(checked, dtype=jnp.promote_types(checked.dtype, jnp.float32))
+    return lax.cond(jnp.isfinite(total), form, as_written)

@@ -3,15 +3,17 @@
 Times are counted in the multiplications of a large dot. `benchmarks/convolutions.py` sweeps them.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import aval
-from jaxfuse._choose.prices import CACHE_BYTES, CPU, TILE
+from jaxfuse._base.compat import aval, name_of
+from jaxfuse._choose.prices import CACHE_BYTES, COPY, CPU, FUSED, TILE
 from jaxfuse._graph.builder import entries
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.splice import can_splice
@@ -22,8 +24,8 @@ from jaxfuse._rules.matching import Match
 from jaxfuse._rules.named import Name
 
 OPERATIONS = ["conv_general_dilated"]
-# An entry that is copied for a dot, a product in XLA's plain loop at its best, and a fused product.
-COPY, PLAIN, FUSED = 80, 50, 8
+# A product in XLA's plain loop, at its best.
+PLAIN = 50
 CACHED_ENTRIES = CACHE_BYTES // 4
 
 
@@ -53,14 +55,11 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
     best = min(choices, key=lambda choice: choice.time)
     # "convolution" would sort its axes, but for that it needs a guard too.
     is_stuck = graph.is_nested and paths.is_out_of_order(eqn) and conv.meets_padding
-    as_written = _in_a_plain_loop(conv) if is_stuck and not may_branch else _in_xla(conv, eqn)
-    while step := graph.producer(kernel, "rev", "transpose"):
-        if (earlier := conv.before(step)) is None:
-            break
+    as_written = _in_a_plain_loop(conv) if is_stuck and not may_branch else _in_xla(conv)
+    while (step := graph.producer(kernel, "rev", "transpose")) and (earlier := conv.before(step)):
         conv, kernel = earlier, step.invars[0]
-        as_written += (
-            COPY * entries(kernel) * (as_written > 0 and graph.sole_user(step.outvars[0]) is eqn)
-        )
+        is_spared = name_of(step) == "transpose" and graph.sole_user(step.outvars[0]) is eqn
+        as_written += COPY * entries(kernel) * (is_spared and as_written > 0)
     if best.time > as_written:
         return None
     is_shifted = best.form is not forms.by_overlapping_sums and conv.count("window") > 1
@@ -72,20 +71,21 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
     )
 
 
-def _in_xla(conv: Convolution, eqn: JaxprEqn) -> float:
+def _in_xla(conv: Convolution) -> float:
     """Or 0, where its kernel is as good as any form."""
     if not paths.has_a_kernel(conv):
         return _in_a_plain_loop(conv)
-    patches, rank = _by_patches(conv), len(conv.axes)
-    if rank == 3 or (conv.groups > 1 and rank == 2) or conv.count("window") == 1:
+    patches, rank, is_pointwise = _by_patches(conv), len(conv.axes), conv.count("window") == 1
+    if rank == 3 or (rank == 2 and (conv.groups > 1) != is_pointwise):
         return 2 * patches.time
     # It has a kernel of overlapping sums, for one group with no stride or dilation.
     is_plain = conv.groups * conv.count("stride") * conv.count("dilation") == 1
     if conv.has_holes and is_plain and conv.filters >= TILE:
         return 0
-    # It gathers windows in half our time, but transposes whatever is out of order.
-    orders = zip(eqn.params["dimension_numbers"], paths.channels_last(rank + 2))
-    turned = sum(entries(x) for x, (a, b) in zip((*eqn.invars, *eqn.outvars), orders) if a != b)
+    # It gathers windows in half our time. A kernel's gradient then needs a transpose.
+    results = conv.count("result") * conv.pairs // conv.channels
+    is_turned = conv.names[2][-2:] == (ROW, FILTER) and conv.rows > 1
+    turned = results * (is_turned and results >= patches.copied)
     return (patches.time + COPY * (turned - patches.copied / 2)) / CPU.margin
 
 
@@ -136,14 +136,20 @@ def _convolved(
     own, (x, kernel) = conv.trimmed(), conv.operands(*operands[:2])
     if choice.is_exchanged:
         own, x, kernel = own.exchanged(), forms.exchanged(kernel), forms.exchanged(x)
-    x = x.holding(stored(x.array)) if stores else x
     names = (GROUP, *x.names, FILTER) if may_loop else ()
     form = _within_the_cache(choice, own, [name for name in names if name in choice.along])
-    out = form(own, x, kernel)
-    result = conv.finished(forms.exchanged(out) if choice.is_exchanged else out)
+
+    def result() -> jax.Array:
+        out = form(own, x.holding(stored(x.array)) if stores and form is choice.form else x, kernel)
+        return conv.finished(forms.exchanged(out) if choice.is_exchanged else out)
+
     if not written:
-        return result
-    return paths.if_finite(result, operands[0], operands[2], **dict(written))
+        return result()
+    again = functools.partial(lax.conv_general_dilated_p.bind, *operands[::2], **dict(written))
+    # A pass over a large kernel would take as long as the rest.
+    if kernel.array.size > choice.copied > 0:
+        return paths.if_finite(done := result(), lambda: done, again)
+    return paths.if_finite(kernel.array, result, again)
 
 
 def _within_the_cache(choice: Choice, conv: Convolution, names: list[Name]) -> forms.Form:
