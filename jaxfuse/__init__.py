@@ -1,4 +1,4 @@
-"""Merge the parallel dots of a JAX program, where that pays."""
+"""Rewrite the dots, convolutions and loops of a JAX program into faster forms."""
 
 import importlib
 import sys
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from jaxfuse._base.buckets import exp_buckets, uniform_buckets
 from jaxfuse._base.report import Comparison, Group, Member, PackedWeight, ProfileEntry, Report
+from jaxfuse._command.summary import Summary
+from jaxfuse._command.watching import disable, enable, summary
 
 if TYPE_CHECKING:
     from jaxfuse._packing.plan import Plan, load_plan, prepack
@@ -20,12 +22,16 @@ __all__ = [
     "Plan",
     "ProfileEntry",
     "Report",
+    "Summary",
     "combine_parallel",
     "compare",
+    "disable",
+    "enable",
     "exp_buckets",
     "explain",
     "load_plan",
     "prepack",
+    "summary",
     "uniform_buckets",
 ]
 

@@ -1,6 +1,6 @@
 """Run a script, unedited, with every jax.jit in it and in its libraries decorated.
 
-A summary goes to standard error when it ends. With no script, a demo runs.
+A summary goes to standard error when it ends, also on Ctrl-C. With no script, a demo runs.
 """
 
 import argparse
@@ -9,34 +9,51 @@ import sys
 
 from jaxfuse._base.options import POLICIES, RULES, parse_options
 from jaxfuse._command import script
-from jaxfuse._command.watching import Watcher
+from jaxfuse._command.ending import Ending
+from jaxfuse._command.watching import enable
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m jaxfuse", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
+    add("--compare", action="store_true", help="time each step against plain JAX, on its own calls")
+    add("--calls", type=int, metavar="N", help="end once a step with dots has been called N times")
+    add("--explain", action="store_true", help="add each step's report to the summary")
+    add("--no-allocator", action="store_true", help="leave the process's allocator as it is")
     add("--policy", choices=POLICIES, default="auto", help="who decides; auto by default")
     add("--rules", metavar="A,B", help=f"the rules to use, of {', '.join(RULES)}; all by default")
-    add("--compare", action="store_true", help="at the end, time each step against plain JAX")
-    add("--explain", action="store_true", help="at the end, print each step's report")
+    add("-m", action="store_true", help="the script is a module, as for python -m")
     add("script", nargs="?")
     add("arguments", nargs=argparse.REMAINDER, help="for the script")
     given = parser.parse_args()
     rules = None if given.rules is None else given.rules.replace(",", " ").split()
+    if given.calls is not None and given.calls < 1:
+        parser.error(f"argument --calls: it must be at least 1; got {given.calls}.")
     try:
-        options = parse_options(given.policy, rules, 2, None, None, 30)
+        parse_options(given.policy, rules, 2, None, None, 30)
     except ValueError as error:
         parser.error(f"argument --rules: {error}")
     if given.script is None:
+        if given.m:
+            parser.error("argument -m: give the name of a module.")
         from jaxfuse import _demo
 
         return _demo.run(policy=given.policy, rules=rules)
-    if not os.path.isfile(given.script):
-        parser.error(f"there is no script {given.script!r}. Give the path of a Python file.")
+    if not (given.m or os.path.isfile(given.script)):
+        parser.error(
+            f"there is no script {given.script!r}. Give a Python file, or -m and a module."
+        )
 
-    with Watcher(options, given.explain, given.compare):
-        # From the original, since argparse drops a "--".
-        script.run(sys.argv[sys.argv.index(given.script, 1) :])
+    enable(
+        compare=given.compare, allocator=not given.no_allocator, policy=given.policy, rules=rules
+    )
+    # From the original, since argparse drops a "--".
+    arguments = sys.argv[sys.argv.index(given.script, 1) :]
+    try:
+        with Ending(given.explain, given.calls):
+            (script.run_module if given.m else script.run_file)(arguments)
+    except script.NoSuchModule as error:
+        parser.error(f"there is no module {str(error)!r} to run. Give its name, as for python -m.")
 
 
 if __name__ == "__main__":

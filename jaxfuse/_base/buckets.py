@@ -3,11 +3,12 @@
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Range = tuple[int, int | None]
+Buckets = Mapping[str, Mapping[int, Sequence[Range]]]
 MOST_COMBINATIONS = 1024
 
 

@@ -25,6 +25,12 @@ def size(count: float) -> str:
     return f"{count / 1024**power:.4g} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
 
 
+def duration(seconds: float) -> str:
+    if seconds >= 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"
+
+
 def short_source(source: str) -> str:
     return os.path.basename(source)
 
@@ -36,6 +42,10 @@ def text_bar(share: float) -> str:
 def html_bar(share: float) -> Markup:
     bar = f'<rect width="{240 * share:.1f}" height="14" fill="#5b9bd5"/>'
     return Markup(f'<svg xmlns="http://www.w3.org/2000/svg" width="240" height="14">{bar}</svg>')
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(printable(text), 100, break_on_hyphens=False)
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

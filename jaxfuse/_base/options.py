@@ -13,6 +13,7 @@ from jaxfuse._base.recent import RecentByContext
 from jaxfuse._base.report import Group
 from jaxfuse._base.rules import NAMES as RULES
 from jaxfuse._base.rules import TABLE, in_effect
+from jaxfuse._base.steps import Watch
 
 if TYPE_CHECKING:
     from jaxfuse._base.timing import Clock
@@ -42,8 +43,8 @@ class Options:
     failures: list[str] = field(default_factory=list, compare=False, repr=False)
     # The traces and compiled programs of calls that have no `jit` to keep them.
     kept: RecentByContext = field(default_factory=RecentByContext, compare=False, repr=False)
-    # The command's. It is told of each step: its name, program, options, setting and outcome.
-    watch: Callable[..., None] | None = field(default=None, repr=False)
+    # Under `enable`, where the steps are noted.
+    watch: Watch | None = field(default=None, repr=False)
 
     def __hash__(self) -> int:
         # A callable policy need not be hashable.
@@ -53,6 +54,10 @@ class Options:
         """Whether the user gave the same options."""
         ours = "checkpointed", "memory_share", "is_deterministic", "watch"
         return replace(self, **{name: getattr(other, name) for name in ours}) == other
+
+    @property
+    def compares(self) -> bool:
+        return self.watch is not None and self.watch.compares
 
     @property
     def forced(self) -> bool:

@@ -152,6 +152,7 @@ class Comparison:
         temp_bytes_after: The same, merged.
         profile: Where the time goes as written, largest first. It is empty if JAX's profiler was
             in use already.
+        advice: What else would speed the function up, or else empty.
     """
 
     speedup: float
@@ -162,14 +163,16 @@ class Comparison:
     temp_bytes_before: int
     temp_bytes_after: int
     profile: tuple[ProfileEntry, ...] = ()
+    advice: str = ""
 
     def __repr__(self) -> str:
-        tables = self._tables(display.text_bar)
-        return "\n\n".join([self._headline(), *(display.text_table(*table) for table in tables)])
+        tables = (display.text_table(*table) for table in self._tables(display.text_bar))
+        return "\n\n".join(filter(None, [self._headline(), *tables, self.advice]))
 
     def _repr_html_(self) -> str:
         tables = (display.html_table(*table) for table in self._tables(display.html_bar))
-        return display.html_paragraphs([self._headline()]) + "".join(tables)
+        advice = display.html_paragraphs([self.advice] * bool(self.advice))
+        return display.html_paragraphs([self._headline()]) + "".join(tables) + advice
 
     def _headline(self) -> str:
         low, high = self.spread

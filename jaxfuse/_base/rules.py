@@ -61,6 +61,32 @@ TABLE = (
 )
 KINDS = {rule.name: rule.kind for rule in TABLE}
 NAMES = tuple(KINDS)
+# For the summary. A rule that is not here goes by its name.
+_IN_WORDS = {
+    "fewer values stored in loops": "recompute",
+    "loops joined": "loops",
+    "layers unrolled": "unstack",
+    "loops unrolled": "unroll",
+    "loops cut into blocks": "blocks",
+    "short sums written out": "short tiny",
+    "formulas with less work": "contract",
+    "only the rows that are used": "select",
+    "brackets moved": "regroup",
+    "dots before lookups": "gather",
+    "faster convolutions": "depthwise windows convolution",
+    "dots merged": "shared sum stack",
+    "branches merged": "epilogue",
+    "work moved out of loops": "last hoist turn",
+    "layers read in turn": "slices",
+    "dots turned round": "layout swap",
+    "complex dots as real ones": "complex",
+    "large values in pieces": "pieces",
+    "dots flattened": "flatten",
+    "faster pooling gradients": "pooling",
+    "faster random bits": "threefry",
+    "narrow weights read in place": "narrow",
+}
+WORDS = {name: words for words, names in _IN_WORDS.items() for name in names.split()}
 
 
 def in_effect(named: Set[str], is_cpu: bool = True) -> Set[str]:

@@ -1,1 +1,1 @@
-"""`python -m jaxfuse`."""
+"""`enable`, and `python -m jaxfuse`, which is built on it."""

@@ -10,12 +10,33 @@ from typing import Any
 from jaxfuse._base.options import Options
 
 
-def decorate_every_jit(options: Options) -> None:
-    """JAX must have been imported."""
-    import jax
-    from jaxfuse._transform import twins, wrappers
+class Everywhere:
+    """JAX reads its variables on import, and the script has yet to set them. So it waits."""
 
-    jit = jax.jit
+    def __init__(self, options: Options) -> None:
+        self._options: Options | None = options
+        self._undo: Callable[[], None] = lambda: None
+        if "jax" in sys.modules:
+            self._start()
+        else:
+            sys.meta_path.insert(0, hook := _AfterImport("jax", self._start))
+            self._undo = functools.partial(sys.meta_path.remove, hook)
+
+    def stop(self) -> None:
+        """Also for whoever has kept our `jit`, as `from jax import jit` does."""
+        if self._options:
+            self._options = None
+            self._undo()
+
+    def _start(self) -> None:
+        import jax
+
+        self._undo = functools.partial(setattr, jax, "jit", jax.jit)
+        jax.jit = _decorating(jax.jit, lambda: self._options)
+
+
+def _decorating(jit: Any, options: Callable[[], Options | None]) -> Any:
+    from jaxfuse._transform import arguments, twins, wrappers
 
     @functools.wraps(jit)
     def decorating_jit(*args: Any, **kwargs: Any) -> Any:
@@ -25,20 +46,18 @@ def decorate_every_jit(options: Options) -> None:
         return decorated(jitted, args[0])
 
     def decorated(jitted: Any, fn: Any) -> Any:
-        is_decorated = hasattr(fn, twins.OPTIONS_ATTRIBUTE)
-        return jitted if is_decorated else wrappers.combined(jitted, options)
+        own = None if hasattr(fn, twins.OPTIONS_ATTRIBUTE) else options()
+        if own is None:
+            return jitted
+        try:
+            arguments.check_bucket_names(fn, own)
+        except ValueError:
+            own = dataclasses.replace(own, buckets=())
+        return wrappers.combined(jitted, own)
 
     # So that `pickle` finds it.
     decorating_jit.__module__ = "jax"
-    jax.jit = decorating_jit
-
-
-def once_jax_is_imported(then: Callable[[], None]) -> None:
-    """JAX reads its variables on import, and the script has yet to set them."""
-    if "jax" in sys.modules:
-        then()
-    else:
-        sys.meta_path.insert(0, _AfterImport("jax", then))
+    return decorating_jit
 
 
 @dataclasses.dataclass

@@ -1,62 +1,81 @@
-"""Decorate a script's steps, note them, and sum them up when its process ends."""
+"""`enable`, `disable` and `summary`."""
 
-import atexit
-import contextlib
 import dataclasses
-import os
-import sys
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Iterable
 
-from jaxfuse._base.options import Options
-from jaxfuse._command.everywhere import decorate_every_jit, once_jax_is_imported
+from jaxfuse._base import allocator as glibc
+from jaxfuse._base.buckets import Buckets
+from jaxfuse._base.options import Policy, disabled, parse_options
+from jaxfuse._base.steps import Watch
+from jaxfuse._command.everywhere import Everywhere
+from jaxfuse._command.summary import Summary
+
+_latest: tuple[Watch, Everywhere] | None = None
 
 
-class Watcher:
-    """Enter it to run the script. Its threads and exit handlers may go on for longer."""
+def enable(
+    *,
+    compare: bool = False,
+    allocator: bool = True,
+    policy: Policy = "auto",
+    rules: str | Iterable[str] | None = None,
+    min_branches: int = 2,
+    platform: str | None = None,
+    buckets: Buckets | None = None,
+    time_budget: float = 30.0,
+) -> None:
+    """Decorate every `jax.jit` that is made from now on, as [the command](command.md) does.
 
-    def __init__(self, options: Options, explains: bool, compares: bool) -> None:
-        self._options = dataclasses.replace(options, watch=self._note)
-        self._explains, self._compares = explains, compares
-        self._steps: list[Any] = []
-        self._process = os.getpid()
+    Call it on a program's first line, before the libraries that it imports make theirs. Calling it
+    again replaces its options, and starts a new summary. The arguments that are not listed here are
+    those of `combine_parallel`. `buckets` apply to the functions that have all their arguments.
 
-    def __enter__(self) -> None:
-        atexit.register(self._sum_up)
-        once_jax_is_imported(self._start)
+    Args:
+        compare: Time each step against plain JAX on its first calls, and go on with the faster.
+        allocator: Set [glibc's allocator](allocator.md) to keep temporary memory between calls.
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if not isinstance(error, SystemExit | None):
-            # At once, so that the error is the last thing on the screen.
-            atexit.unregister(self._sum_up)
-            self._compares = False
-            self._sum_up()
+    >>> import jax, jaxfuse
+    >>> jaxfuse.enable(allocator=False)
+    >>> step = jax.jit(lambda x, heads: [x @ w for w in heads])
+    >>> y = step(jax.numpy.ones((512, 256)), [jax.numpy.ones((256, 2))] * 12)
+    >>> jaxfuse.disable()
+    >>> print(jaxfuse.summary())  # doctest: +ELLIPSIS
+    jaxfuse rewrote 1 of 1 steps...
+    """
+    global _latest
+    options = parse_options(policy, rules, min_branches, platform, buckets, time_budget)
+    for name, value in ("compare", compare), ("allocator", allocator):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False; got {value!r}.")
+    disable()
+    obstacle = "JAXFUSE_DISABLE is set" if disabled() else glibc.obstacle()
+    watch = Watch(compare, obstacle if allocator else "you asked for that")
+    # As early as can be: before XLA's threads start, and before any settings of the script's own.
+    if watch.may_set_allocator and glibc.is_sure_of_a_cpu():
+        glibc.share_one_arena()
+        watch.runs_on("cpu", is_timed=compare)
+    _latest = watch, Everywhere(dataclasses.replace(options, watch=watch))
 
-    def _start(self) -> None:
-        decorate_every_jit(self._options)
-        # The last handler runs first, and JAX's own shuts its devices down.
-        atexit.unregister(self._sum_up)
-        atexit.register(self._sum_up)
 
-    def _note(self, *facts: Any) -> None:
-        from jaxfuse._command import steps
+def disable() -> None:
+    """Put JAX's own `jit` back, and have the allocator give freed memory back again.
 
-        self._steps.append(steps.noted(*facts, times=self._compares))
+    Functions that were jitted since `enable` stay decorated, and `summary` still knows them.
+    """
+    if _latest:
+        watch, everywhere = _latest
+        everywhere.stop()
+        glibc.stop_keeping()
+        watch.ended = watch.ended or time.perf_counter()
 
-    def _sum_up(self) -> None:
-        if os.getpid() != self._process:
-            return
-        # The script may have replaced or closed either stream.
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            sys.stdout.flush()
-        for text in self._paragraphs():
-            with contextlib.suppress(OSError, ValueError):
-                if sys.__stderr__:
-                    print(f"\n{text}", file=sys.__stderr__, flush=True)
 
-    def _paragraphs(self) -> Iterator[str]:
-        if not self._steps:
-            return iter(["jaxfuse: no jax.jit compiled a dot or a convolution."])
-        from jaxfuse._command import summary
+def summary() -> Summary:
+    """[The verdict](command.md#the-verdict) on the steps since the last `enable`. Print it."""
+    return Summary(latest())
 
-        return summary.paragraphs(list(self._steps), self._explains, self._compares)
+
+def latest() -> Watch:
+    if _latest is None:
+        raise RuntimeError("There is no summary yet. Call jaxfuse.enable() before jax.jit.")
+    return _latest[0]

@@ -15,6 +15,7 @@ from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.report import Report
 from jaxfuse._choose.planner import Planner
 from jaxfuse._engine import dispatch, memory_check, race, trial
+from jaxfuse._engine.heat import Heat
 from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._graph.load import Loader
@@ -37,13 +38,14 @@ def optimise(
     setting: Setting,
     explaining: bool = False,
     may_run: bool = True,
+    heat: Heat | None = None,
 ) -> Outcome:
     """While `explaining`, it records its reasons."""
     if reason := _reason_to_leave(program):
         return Outcome(program.source, notes=[f"{reason}: it runs as written."])
     with failure.survivable(options):
         if options.platform or len(setting.platforms) == 1:
-            return _for_one_platform(program, options, setting, explaining, may_run)
+            return _for_one_platform(program, options, setting, explaining, may_run, heat)
         return _for_each_platform(program, options, setting)
     return Outcome(program.source, notes=[failure.note(options)])
 
@@ -71,6 +73,7 @@ def _for_one_platform(
     setting: Setting,
     explaining: bool = False,
     may_run: bool = True,
+    heat: Heat | None = None,
 ) -> Outcome:
     # An array of a symbolic size is never known to be small.
     is_symbolic = _is_symbolic(program) and not options.forced
@@ -86,7 +89,7 @@ def _for_one_platform(
         written = _as_written(program, options)
         return Outcome(written, kept, [*outcome.notes, *notes], outcome.seconds)
 
-    verdict = _verdict(program, options, setting, plan, may_run)
+    verdict = _verdict(program, options, setting, plan, may_run, heat)
     outcome, notes = plan(verdict.winner == race.BOLD), [verdict.note] * bool(verdict.note)
     outcome = outcome._replace(notes=notes)
     if verdict.winner == race.WRITTEN:
@@ -133,6 +136,7 @@ def _verdict(
     setting: Setting,
     plan: Callable[[bool], Outcome],
     may_run: bool,
+    heat: Heat | None,
 ) -> race.Verdict:
     """Three programs race under "measure". On a GPU, "auto" races its own against the original."""
 
@@ -146,7 +150,9 @@ def _verdict(
     is_gpu = (options.platform or setting.platforms[0]) == "gpu"
     if options.policy == "measure":
         entrants[race.BOLD] = lambda: planned(True)
-    elif options.forced or not (is_gpu and plan(False).rewrites):
+    if heat and heat.is_racing and (verdict := heat.verdict(program, setting, entrants)):
+        return verdict
+    if options.policy != "measure" and (options.forced or not (is_gpu and plan(False).rewrites)):
         return race.Verdict(race.ESTIMATED, "")
     return race.verdict(program, options, setting, entrants, "call", may_run)
 

@@ -1,5 +1,6 @@
 """Where a compiled program's time goes, by operation and by the user's line."""
 
+import contextlib
 import re
 import tempfile
 import time
@@ -85,23 +86,50 @@ def kernels_of(compiled: Any) -> dict[str, str]:
     return kernels
 
 
+class Recording:
+    """Of what runs in its block. Of nothing, while another profile is being taken."""
+
+    def __enter__(self) -> None:
+        self._folder, self._planes, self.is_on = tempfile.TemporaryDirectory(), [], False
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0
+        with contextlib.suppress(RuntimeError):
+            jax.profiler.start_trace(self._folder.name, profiler_options=options)
+            self.is_on = True
+
+    def __exit__(self, *_: Any) -> None:
+        with self._folder as folder:
+            if self.is_on:
+                jax.profiler.stop_trace()
+                self._data = jax.profiler.ProfileData.from_file(
+                    str(next(Path(folder).rglob("*.xplane.pb")))
+                )
+                self._planes = self._data.planes
+
+    def by_kernel(self, kernels: Iterable[str]) -> dict[str, float]:
+        """Nanoseconds."""
+        return _shared((e for p in self._planes for line in p.lines for e in line.events), kernels)
+
+    def by_operation(self, compiled: Any) -> dict[str, float]:
+        """Shares, largest first, of a program that has no labels."""
+        kernels, spent = kernels_of(compiled), Counter[str]()
+        for name, nanoseconds in self.by_kernel(kernels).items():
+            named = re.findall(r'op_name="[^"]*?([\w-]+)"', kernels[name])
+            spent[_entry(kernels[name], [(x, None, "") for x in named])[0]] += int(nanoseconds)
+        return {name: part / spent.total() for name, part in spent.most_common() if part}
+
+
 def time_by_kernel(kernels: dict[str, str], call: Callable[[], Any]) -> Counter[str]:
-    """Nanoseconds in a call. Nothing, while another profile is being taken."""
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            jax.profiler.start_trace(folder)
-        except RuntimeError:
-            return Counter()
-        deadline, calls = time.monotonic() + PROFILED_SECONDS, 0
-        try:
-            while not calls or (calls < MOST_CALLS and time.monotonic() < deadline):
-                jax.block_until_ready(call())
-                calls += 1
-        finally:
-            jax.profiler.stop_trace()
-        recorded = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    events = (e for plane in recorded.planes for line in plane.lines for e in line.events)
-    return Counter({name: int(time / calls) for name, time in _shared(events, kernels).items()})
+    """Nanoseconds in a call."""
+    recording, calls = Recording(), 0
+    with recording:
+        deadline = time.monotonic() + PROFILED_SECONDS
+        while recording.is_on and (
+            not calls or (calls < MOST_CALLS and time.monotonic() < deadline)
+        ):
+            jax.block_until_ready(call())
+            calls += 1
+    return Counter({name: int(time / calls) for name, time in recording.by_kernel(kernels).items()})
 
 
 def _shared(events: Iterable[Any], kernels: Iterable[str]) -> dict[str, float]:

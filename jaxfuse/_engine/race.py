@@ -13,17 +13,20 @@ from jaxfuse._base import compat, timing
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import Options, asks_for_determinism
+from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
 from jaxfuse._engine import memory_check, results, trial, tuning_cache
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
-from jaxfuse._engine.tuning_cache import Entry
+from jaxfuse._engine.tuning_cache import Entry, key_for
 
-# The estimate's choice is the favourite. The bold one has every trade that is estimated to gain.
-ESTIMATED, WRITTEN, BOLD = "estimated", "as written", "bold"
+__all__ = ["BOLD", "ESTIMATED", "WRITTEN"]
+
 # A race has the least rounds whatever the time, and enough before its result counts as clear.
 LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 9, 40
 # To beat the favourite, a program must surely be faster, and probably by this much.
 BEYOND_NOISE = 1.02
+Times = Mapping[str, Sequence[float]]
+Evidence = dict[str, dict[str, Any]]
 
 
 class Entrant(NamedTuple):
@@ -56,17 +59,18 @@ def verdict(
     most_bytes: float = math.inf,
 ) -> Verdict:
     """From the tuning cache, or else from a race. `entrants` are planned only when needed."""
+    key = functools.cache(lambda: key_for(program, options, setting, purpose, *entrants))
     if cause := obstacle(program, options, setting):
-        return untimed(cause)
+        if options.policy != "measure" or not trial.needs_real_inputs(program.source):
+            return untimed(cause)
+        if purpose != "call" or obstacle_to_real_calls(options, setting):
+            return untimed(cause)
+        later = "Its own first calls are timed, unless there is a jax.jit around the decorator."
+        unsettled = Verdict(ESTIMATED, f"{untimed(cause).note} {later}")
+        return stored(program, key(), entrants) or unsettled
     agree = trial.agreement(setting) if may_run else lambda value: value
-    key = tuning_cache.key_for(program, options, setting, purpose, *entrants)
-    with trial.unnoticed():
-        entry: Entry | None = agree(tuning_cache.load(key))
-    if entry and (winner := entry["winner"]) in entrants:
-        # A bucket's entry is for all its sizes, which are each planned in the way that won.
-        stored = entry["programs"][winner]["rewrites"]
-        if program.bucketed or stored == Counter(entrants[winner]().rewrites):
-            return Verdict(winner, entry["summary"])
+    if found := stored(program, key(), entrants, agree):
+        return found
     if not may_run:
         return Verdict(ESTIMATED, "It will be timed on its first call. This is the estimate.")
     planned = {name: plan() for name, plan in entrants.items()}
@@ -86,8 +90,63 @@ def verdict(
         summary, is_lasting = untimed(cause).note, False
     winner = winner or race.favourite
     entry = Entry(winner=winner, summary=summary, programs=race.evidence)
-    tuning_cache.store(key, entry, is_lasting)
+    tuning_cache.store(key(), entry, is_lasting)
     return Verdict(winner, summary, "seconds" in race.evidence[winner])
+
+
+def stored(
+    program: Program,
+    key: str,
+    entrants: Mapping[str, Callable[[], Entrant]],
+    agree: Callable[[Any], Any] = lambda value: value,
+) -> Verdict | None:
+    with trial.unnoticed():
+        entry: Entry | None = agree(tuning_cache.load(key))
+    if not entry or (winner := entry["winner"]) not in entrants:
+        return None
+    # A bucket's entry is for all its sizes, which are each planned in the way that won.
+    rewrites = entry["programs"][winner]["rewrites"]
+    is_current = program.bucketed or rewrites == Counter(entrants[winner]().rewrites)
+    return Verdict(winner, entry["summary"]) if is_current else None
+
+
+def store_real_calls(
+    key: str, rewrites: Mapping[str, Sequence[str]], times: Times, winner: str
+) -> None:
+    evidence: Evidence = {name: {"rewrites": Counter(rewrites[name])} for name in times}
+    original = next((name for name in times if not rewrites[name]), ESTIMATED)
+    summary = f"Timed on its own calls, against the original: {_noted(evidence, times, original)}."
+    tuning_cache.store(key, Entry(winner=winner, summary=summary, programs=evidence), True)
+
+
+def obstacle_to_real_calls(options: Options, setting: Setting) -> str | None:
+    if jax.process_count() > 1:
+        return "the job has several processes"
+    if not trial.is_at_hand(options, setting):
+        return trial.ELSEWHERE
+    return None if options.time_budget else "time_budget is 0"
+
+
+def leader(times: Times) -> tuple[str, bool]:
+    """With whether more rounds would hardly change that. The first is the favourite."""
+    favourite, *others = times
+    rivals = {name: timing.standing(times[favourite], times[name]) for name in others}
+    is_clear = all(not each.low <= BEYOND_NOISE <= each.high for each in rivals.values())
+    ahead = [name for name, x in rivals.items() if x.low > 1 and x.middle > BEYOND_NOISE]
+    return max(ahead, key=lambda name: rivals[name].middle, default=favourite), is_clear
+
+
+def _noted(evidence: Evidence, times: Times, original: str) -> str:
+    """Add the times to the evidence, and give the speed-ups in words."""
+    for name, own in times.items():
+        speedup = list(timing.standing(times[original], own))
+        evidence[name] |= {
+            "seconds": statistics.median(own),
+            "speedup": speedup,
+            "rounds": len(own),
+        }
+    others = (name for name in times if name != original)
+    return ", ".join(f"{name} {evidence[name]['speedup'][1]:.2f}x" for name in others)
 
 
 def obstacle(program: Program, options: Options, setting: Setting) -> str | None:
@@ -125,7 +184,7 @@ class _Race:
         self.original = names[tuple(entrants[WRITTEN].rewrites)]
         # Until it drops out.
         self.favourite = ESTIMATED
-        self.evidence: dict[str, dict[str, Any]] = {
+        self.evidence: Evidence = {
             name: {"rewrites": Counter(each.rewrites)} for name, each in self.entrants.items()
         }
 
@@ -137,25 +196,18 @@ class _Race:
         if len(calls) == 1:
             return self.original, " ".join(remarks)
         times = self._times(calls)
-        winner = self._leader(times)[0]
-        for name, own in times.items():
-            speedup = timing.standing(times[self.original], own)
-            self.evidence[name] |= {"seconds": statistics.median(own), "speedup": list(speedup)}
-            self.evidence[name]["rounds"] = len(own)
-        others = (name for name in times if name != self.original)
-        ratios = ", ".join(f"{name} {self.evidence[name]['speedup'][1]:.2f}x" for name in others)
+        winner, ratios = leader(times)[0], _noted(self.evidence, times, self.original)
         timed = f"Timed on this device, against the original: {ratios}."
         return winner, " ".join([timed, *remarks])
 
     def _starters(self, room: float) -> tuple[dict[str, timing.Call], list[str]]:
         """Each program is compiled and run once. One that is wrong or too large does not start."""
-        given = trial.given_inputs(self.program, self.setting)
-        inputs = functools.cache(lambda: trial.inputs_for(self.program.source, self.setting, given))
+        inputs = functools.cache(lambda: trial.inputs_for(self.program.source, self.setting))
         calls, remarks, expected = {}, [], []
         order = sorted(self.entrants, key=lambda name: name != self.original)
         for index, name in enumerate(order):
             entrant, start = self.entrants[name], self.clock.now()
-            jaxpr = trial.sure_to_end(entrant.jaxpr, bool(given))
+            jaxpr = trial.sure_to_end(entrant.jaxpr)
             types = trial.stand_ins_for(jaxpr, entrant.setting)
             compiled: Any = jit(functools.partial(compat.evaluate, jaxpr)).lower(*types).compile()
             sizes, compiling = compiled.memory_analysis(), self.clock.now() - start
@@ -195,14 +247,6 @@ class _Race:
             for own, each in zip(times.values(), seconds):
                 own.append(each)
             is_late = count >= LEAST_ROUNDS and self.agree(self.clock.now() > self.deadline)
-            if is_late or (count >= ENOUGH_ROUNDS and self._leader(times)[1]):
+            if is_late or (count >= ENOUGH_ROUNDS and leader(times)[1]):
                 break
         return times
-
-    def _leader(self, times: Mapping[str, Sequence[float]]) -> tuple[str, bool]:
-        """With whether more rounds would hardly change that."""
-        favourite, *others = times
-        rivals = {name: timing.standing(times[favourite], times[name]) for name in others}
-        is_clear = all(not each.low <= BEYOND_NOISE <= each.high for each in rivals.values())
-        ahead = [name for name, x in rivals.items() if x.low > 1 and x.middle > BEYOND_NOISE]
-        return max(ahead, key=lambda name: rivals[name].middle, default=favourite), is_clear

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import jit_p
-from jaxfuse._base import compat, given
+from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Spec
 from jaxfuse._base.options import Options
 from jaxfuse._base.timing import Clock
@@ -34,9 +34,9 @@ FOREIGN_CODE = (
     "call_tf",
     "custom_partition",
 )
-# The least and the most steps of a while loop in a trial, on made-up inputs and on the call's own.
-GUESSED_STEPS, GIVEN_STEPS = (ASSUMED_STEPS, 32), (0, 256)
-_ELSEWHERE = "it is built for a platform other than this one"
+# Of a while loop, on made-up inputs.
+LEAST_STEPS, MOST_STEPS = ASSUMED_STEPS, 32
+ELSEWHERE = "it is built for a platform other than this one"
 _BOUNDED_SCOPE = "jaxfuse_bounded"
 
 
@@ -45,14 +45,21 @@ def obstacle(program: Program, options: Options, setting: Setting) -> str | None
     source = program.source
     if program.has_state or compat.observable(source.effects):
         return "it has effects"
-    if has_while(source) and compat.contains(_bounded(source, GUESSED_STEPS), _is_unbounded):
+    if has_while(source) and compat.contains(sure_to_end(source), _is_unbounded):
         return "a while loop in a solver might not end on made-up inputs"
     if compat.contains(source, _is_foreign):
         return "it calls code outside JAX"
+    return compiling_obstacle(program, setting) if is_at_hand(options, setting) else ELSEWHERE
+
+
+def needs_real_inputs(jaxpr: Jaxpr) -> bool:
+    """Whether a trial cannot run it, or would only guess at the length of a loop."""
+    return bool(jaxpr.effects) or has_while(jaxpr) or compat.contains(jaxpr, _is_foreign)
+
+
+def is_at_hand(options: Options, setting: Setting) -> bool:
     timed = (options.clock or Clock()).platform
-    if setting.platforms != (jax.default_backend(),) or (options.platform or timed) != timed:
-        return _ELSEWHERE
-    return compiling_obstacle(program, setting)
+    return setting.platforms == (jax.default_backend(),) and (options.platform or timed) == timed
 
 
 def compiling_obstacle(program: Program, setting: Setting) -> str | None:
@@ -67,7 +74,7 @@ def compiling_obstacle(program: Program, setting: Setting) -> str | None:
     if names_an_axis or any(value.sharding.mesh.manual_axes for value in types):
         return "it is inside a shard_map or a named vmap"
     if setting.platforms != (jax.default_backend(),) and setting.compiler is None:
-        return _ELSEWHERE
+        return ELSEWHERE
     if setting.mesh is not None and any(fact.spec is None for fact in setting.facts):
         return "the sharding of its inputs is not visible"
     whole_job = setting.devices == jax.device_count()
@@ -115,37 +122,20 @@ def has_while(jaxpr: Jaxpr) -> bool:
     return compat.contains(jaxpr, lambda eqn: compat.name_of(eqn) == "while")
 
 
-def given_inputs(program: Program, setting: Setting) -> dict[int, Any]:
-    """The call's own arrays, by input, where they decide how long a loop runs."""
-    arrays = given.by_path() if setting.devices == 1 and has_while(program.source) else {}
-    found = (arrays.get(path or "") for path in program.paths)
-    return {
-        index: x
-        for index, (x, var) in enumerate(zip(found, program.source.invars))
-        if isinstance(x, jax.Array | np.ndarray)
-        and not isinstance(x, jax.core.Tracer)
-        and (x.shape, jax.typeof(x).dtype) == (var.aval.shape, var.aval.dtype)
-    }
-
-
-def sure_to_end(jaxpr: Jaxpr, has_given_inputs: bool) -> Jaxpr:
+def sure_to_end(jaxpr: Jaxpr) -> Jaxpr:
     """The same program, with a bound on the steps of each while loop."""
-    steps = GIVEN_STEPS if has_given_inputs else GUESSED_STEPS
-    return _bounded(jaxpr, steps) if has_while(jaxpr) else jaxpr
 
-
-def _bounded(jaxpr: Jaxpr, steps: tuple[int, int]) -> Jaxpr:
     def bounded(eqn: JaxprEqn) -> JaxprEqn:
         if not _is_unbounded(eqn):
             return eqn
-        loop = functools.partial(_counting_loop, bodies_of(eqn), *steps)
+        loop = functools.partial(_counting_loop, bodies_of(eqn))
         params = compat.jit_params(compat.trace_closed(loop, [x.aval for x in eqn.invars]))
         return eqn.replace(primitive=jit_p, params=params)
 
-    return with_each_eqn(jaxpr, bounded)
+    return with_each_eqn(jaxpr, bounded) if has_while(jaxpr) else jaxpr
 
 
-def _counting_loop(bodies: Sequence[Body], least: int, most: int, *operands: Any) -> list[Any]:
+def _counting_loop(bodies: Sequence[Body], *operands: Any) -> list[Any]:
     start = len(operands) - bodies[1].passing.count("carried")
 
     def run(body: Body, carry: list[Any]) -> list[Any]:
@@ -153,7 +143,9 @@ def _counting_loop(bodies: Sequence[Body], least: int, most: int, *operands: Any
         return compat.evaluate(compat.with_constants_held(body.jaxpr), *consts, *carry)
 
     def goes_on(state: Any) -> Any:
-        return (state[0] < least) | (state[0] < most) & jnp.any(*run(bodies[0], state[1]))
+        return (state[0] < LEAST_STEPS) | (state[0] < MOST_STEPS) & jnp.any(
+            *run(bodies[0], state[1])
+        )
 
     with jax.named_scope(_BOUNDED_SCOPE):
         first = 0, list(operands[start:])
@@ -171,12 +163,11 @@ def noise(shape: Sequence[int], dtype: Any, seed: int = 0) -> Any:
     return np.resize(np.random.default_rng(seed).uniform(-0.05, 0.05, 4099).astype(dtype), shape)
 
 
-def inputs_for(jaxpr: Jaxpr, setting: Setting, known: Mapping[int, Any]) -> list[jax.Array]:
-    """Those that are `known`, and made-up ones for the rest."""
+def inputs_for(jaxpr: Jaxpr, setting: Setting) -> list[jax.Array]:
     inputs, devices = [], _devices(jaxpr, setting)
     for index, (var, fact) in enumerate(zip(jaxpr.invars, setting.facts)):
         value = var.aval
-        array = known[index] if index in known else noise(value.shape, value.dtype, index)
+        array = noise(value.shape, value.dtype, index)
         sharding = _sharding(value, fact.spec or explicit_spec(var), setting, devices)
         if sharding is None:
             inputs.append(jax.device_put(array))

@@ -41,12 +41,8 @@ def by_name(
 
 def leaf_paths(named: Mapping[str, Any]) -> dict[int, str]:
     """By the `id` of each leaf."""
-    return {id(leaf): path for path, leaf in leaves_by_path(named).items()}
-
-
-def leaves_by_path(named: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        name + jax.tree_util.keystr(path): leaf
+        id(leaf): name + jax.tree_util.keystr(path)
         for name, value in named.items()
         for path, leaf in jax.tree.leaves_with_path(value)
     }

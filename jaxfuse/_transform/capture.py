@@ -34,7 +34,8 @@ def capture(
     """The program's last inputs are the arrays among the arguments, in order."""
     options = wrappers.options_of(original)
     fn, own = arguments.unbound(wrappers.plain_source(original))
-    if is_jitted(fn) and (found := options_of_jit(fn))[1]["compiler_options"]:
+    # One that has been pickled no longer shows its options.
+    if is_jitted(fn) and vars(fn) and (found := options_of_jit(fn))[1]["compiler_options"]:
         # Inside a trace, JAX refuses or ignores them.
         fn = jit(found[0], **found[1] | {"compiler_options": None})
     args = (*own, *args)

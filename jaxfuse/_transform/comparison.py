@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxfuse._base import given, timing
+from jaxfuse._base import allocator, display, timing
 from jaxfuse._base.jitted import jit
 from jaxfuse._base.report import Comparison
 from jaxfuse._engine.profiling import Profiler
@@ -36,8 +36,7 @@ def timed(found: Captured, rounds: int = ROUNDS) -> Comparison:
     profiler = Profiler(program.low.source)
     with lowering.as_written():
         versions = [jit(profiler.function()).lower(*operands).compile()]
-    with given.offering(lambda: dict(zip(map(str, program.paths), operands))):
-        versions.append(jit(merged).lower(*operands).compile())
+    versions.append(jit(merged).lower(*operands).compile())
     # Each call gets its own copy of a ref, so that the caller's stays as it was.
     calls = [functools.partial(_run, version, operands) for version in versions]
     error = _largest_difference(*(run() for run in calls))
@@ -46,7 +45,20 @@ def timed(found: Captured, rounds: int = ROUNDS) -> Comparison:
     memory = [getattr(version.memory_analysis(), "temp_size_in_bytes", 0) for version in versions]
     profile = profiler.entries(versions[0], calls[0])
     seconds = statistics.median(before), statistics.median(after)
-    return Comparison(middle, (low, high), error, *seconds, *memory, profile=profile)
+    return Comparison(middle, (low, high), error, *seconds, *memory, profile, _advice(calls[1]))
+
+
+def _advice(call: timing.Call) -> str:
+    if jax.default_backend() != "cpu" or allocator.is_keeping() or allocator.obstacle():
+        return ""
+    before = allocator.faulted_bytes()
+    jax.block_until_ready(call())
+    if (fresh := allocator.faulted_bytes() - before) <= allocator.NOTICEABLE_BYTES:
+        return ""
+    return (
+        f"Each call maps {display.size(fresh)} of memory afresh, and pays for its page faults."
+        " jaxfuse.enable() on the program's first line sets the allocator to keep that memory."
+    )
 
 
 def _on_device(value: Any) -> Any:

@@ -1,14 +1,13 @@
 """The decorator."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast, overload
 
-from jaxfuse._base.buckets import Range
+from jaxfuse._base.buckets import Buckets
 from jaxfuse._base.options import Policy, disabled, parse_options
 from jaxfuse._transform import arguments, wrappers
 
 F = TypeVar("F", bound=Callable[..., Any])
-Buckets = Mapping[str, Mapping[int, Sequence[Range]]]
 
 
 @overload

@@ -19,6 +19,7 @@ from jaxfuse._base.recent import Recent, RecentByContext
 from jaxfuse._engine.program import Program
 from jaxfuse._transform import fingerprints
 from jaxfuse._transform.primitive import call_p, call_program, program_in
+from jaxfuse._transform.twins import with_calls_seen
 
 
 class _Executable(NamedTuple):
@@ -96,7 +97,7 @@ def _jitted(
         return call_program(whole, operands, options, paths, bucketed)
 
     run.__name__ = run.__qualname__ = name
-    return jit(run)
+    return with_calls_seen(jit(run), options)
 
 
 def evaluate(*args: Any, **params: Any) -> Any:

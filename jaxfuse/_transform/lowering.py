@@ -3,14 +3,18 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.interpreters import mlir
 from jaxfuse._base import compat, failure
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options
-from jaxfuse._engine.optimise import optimise
+from jaxfuse._base.steps import ESTIMATED, Step
+from jaxfuse._engine import heat
+from jaxfuse._engine.heat import Heat
+from jaxfuse._engine.optimise import optimise, report_on
 from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.rewrite import Setting
 from jaxfuse._transform import setting
@@ -43,27 +47,42 @@ def is_outermost() -> bool:
 
 
 def lower(
-    context: Any,
-    args: Sequence[Any],
-    program: Program,
-    options: Options,
-    tell: Callable[[Setting, Outcome], None] | None = None,
+    context: Any, args: Sequence[Any], program: Program, options: Options, name: str = ""
 ) -> Any:
-    """`tell` is given the outcome, with its reasons."""
+    its_heat = heat.current(options) if is_outermost() else None
     with inside_a_program():
         with failure.survivable(options):
             jaxpr = program.source
             if not _suspended.get():
                 known = setting.from_lowering(program, options, context, args)
-                outcome = optimise(program, options, known, explaining=bool(tell))
+                outcome = optimise(program, options, known, bool(options.watch), heat=its_heat)
                 jaxpr = outcome.jaxpr
-                if tell:
-                    tell(known, outcome)
+                _note(name, program, options, known, outcome, its_heat)
             with compat.undone_on_failure(context):
                 if program.has_state:
                     return _by_tracing(context, jaxpr, args)
                 return compat.lower_in_place(context, jaxpr, args)
         return _by_tracing(context, program.source, args)
+
+
+def _note(
+    name: str,
+    program: Program,
+    options: Options,
+    known: Setting,
+    outcome: Outcome,
+    its: Heat | None,
+) -> None:
+    report = report_on(program, outcome) if options.watch else None
+    if its:
+        its.lowerings, its.report = its.lowerings + 1, report
+        if its.entrant in its.programs:
+            # The bound on memory may have undone them.
+            its.programs[its.entrant] = outcome.rewrites
+    elif options.watch and report:
+        options.watch.steps.append(Step(name, reports={ESTIMATED: report}))
+        if known.compiler and known.platforms == ("cpu",):
+            options.watch.runs_on(jax.default_backend())
 
 
 def _by_tracing(context: Any, jaxpr: Jaxpr, args: Sequence[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Under the command, a program travels in a `jit` of JAX's own, which we know by its name.
+"""Under `enable`, a program travels in a `jit` of JAX's own, which we know by its name.
 
 A script may hand a jitted function to any tool that reads jaxprs, such as Pallas or `sparsify`, and
 those know `jit` but not our primitive. This replaces the rule that lowers every `jit`, which is why
@@ -14,6 +14,7 @@ from jax.extend.core.primitives import jit_p
 from jax.interpreters import mlir
 from jaxfuse._base import compat, failure
 from jaxfuse._base.options import Options
+from jaxfuse._engine.bucketed import Axes
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import for_derivatives
 from jaxfuse._transform import lowering
@@ -24,6 +25,7 @@ class _Name(str):
 
     options: Options
     paths: dict[Var, str | None]
+    bucketed: Axes
     # For a program with other inputs, which a transformation has made of this one.
     derived_options: Options
 
@@ -33,6 +35,7 @@ def bind(name: str, program: Program, options: Options, operands: Sequence[Any])
     marked = _Name(name)
     marked.options, marked.derived_options = options, for_derivatives(program.source, options)
     marked.paths = dict(zip(program.source.invars, program.paths))
+    marked.bucketed = program.bucketed
     return jit_p.bind(*operands, **compat.jit_params(program.source) | {"name": marked})
 
 
@@ -53,7 +56,5 @@ def _take_over_lowering() -> None:
 def _lower(context: Any, args: Sequence[Any], name: _Name, jaxpr: compat.Jaxpr) -> Any:
     source = compat.with_constants_held(jaxpr)
     options = name.options if name.paths.keys() >= {*source.invars} else name.derived_options
-    program = Program(source, list(map(name.paths.get, source.invars))).low
-    assert options.watch is not None
-    tell = functools.partial(options.watch, str(name), program, options)
-    return lowering.lower(context, args, program, options, tell)
+    program = Program(source, list(map(name.paths.get, source.invars)), name.bucketed).low
+    return lowering.lower(context, args, program, options, str(name))

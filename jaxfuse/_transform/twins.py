@@ -15,13 +15,14 @@ from jaxfuse._transform import arguments
 Function = Callable[..., Any]
 # `functools.wraps` copies this to any wrapper, so `explain` finds it through `jax.jit`.
 OPTIONS_ATTRIBUTE = "_jaxfuse_options"
+_STATIC = "static_argnums", "static_argnames"
 
 
 class _Merging:
     """What a twin compiles in place of a function.
 
-    JAX's caches go by this object, and a script may jit one function again and again. So under the
-    command there is one for as long as the function lives, which only the twins keep alive.
+    JAX's caches go by this object, and a script may jit one function again and again. So under
+    `enable` there is one for as long as the function lives, which only the twins keep alive.
     """
 
     __slots__ = ("__weakref__", "_fn", "_options", "_static")
@@ -48,7 +49,7 @@ class _Merging:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._options.watch:
-            # The command does not reach another process.
+            # `enable` does not reach another process.
             return operator.getitem, ([self._fn()], 0)
         return object.__new__, (_Merging,), (self._fn(), self._options, self._static)
 
@@ -93,37 +94,49 @@ def _anew(fn: Function, explains: bool) -> Function:
     return once
 
 
-_merging: weakref.WeakKeyDictionary[Function, dict[Hashable, _Merging]] = (
-    weakref.WeakKeyDictionary()
-)
+_merging: weakref.WeakKeyDictionary[Function, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambda fn: fn) -> Any:
     """`replace` may put another function in place of the one that `jitted` has."""
     fn, jit_options = options_of_jit(jitted)
     fn = replace(undecorated(fn))
-    static = {name: jit_options[name] for name in ("static_argnums", "static_argnames")}
+    static = {name: jit_options[name] for name in _STATIC}
     try:
         known = _merging.setdefault(fn, {}) if options.watch else {}
     except TypeError:
         # JAX cannot remember such a function either, and says so when it is called.
         return jitted
     merging = known.setdefault((options, *static.values()), _Merging(fn, options, static))
-    twin = jit(merging, **jit_options)
+    twin = with_calls_seen(jit(merging, **jit_options), options, known)
     # The function that `merging` has may be an equal one, such as an earlier bound method.
     own = vars(twin) | {"__wrapped__": merging.__wrapped__}
-    vars(twin).update(vars(jitted) | {k: own[k] for k in ("_fun", "_jit_info", "__wrapped__")})
-    vars(twin).pop("clear_cache", None)
+    vars(twin).update(vars(jitted))
+    for name in "_fun", "_jit_info", "__wrapped__", "_cache_size", "clear_cache":
+        vars(twin).pop(name, None)
+        vars(twin).update({name: own[name]} if name in own else {})
     if options.watch:
-        vars(twin)["clear_cache"] = functools.partial(_clear_caches, jitted, merging, jit_options)
+        vars(twin)["clear_cache"] = functools.partial(_clear_caches, jitted, own["clear_cache"])
     return twin
 
 
-def _clear_caches(jitted: Any, merging: _Merging, jit_options: dict[str, Any]) -> None:
-    """Under the command, a twin also depends on the trace of the script's own function."""
+def with_calls_seen(jitted: Any, options: Options, known: dict[Hashable, Any] | None = None) -> Any:
+    """If these options time calls. `known` has what earlier `jit`s of the function have seen."""
+    if not options.watch and options.policy != "measure":
+        return jitted
+    from jaxfuse._base.compat import calls
+    from jaxfuse._transform.watched import Watched
+
+    if calls.is_intercepted(jitted):
+        return jitted
+    key = options, calls.key_of_options(jitted), *map(options_of_jit(jitted)[1].get, _STATIC)
+    return ({} if known is None else known).setdefault(key, Watched(jitted, options)).copy()
+
+
+def _clear_caches(jitted: Any, clear_its_own: Callable[[], None]) -> None:
+    """Under `enable`, a twin also depends on the trace of the script's own function."""
     jitted.clear_cache()
-    # Equal ones share their caches, and a twin that held itself would be freed late.
-    jit(merging, **jit_options).clear_cache()
+    clear_its_own()
 
 
 def undecorated(fn: Function) -> Function:

@@ -13,12 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxfuse._base import failure, given
+from jaxfuse._base import failure
 from jaxfuse._base.jitted import function_of, is_jitted, options_of_jit
 from jaxfuse._base.options import Options, asks_for_determinism
-from jaxfuse._transform import arguments
 from jaxfuse._transform.arguments import unbound
-from jaxfuse._transform.twins import OPTIONS_ATTRIBUTE, Function, twin_of
+from jaxfuse._transform.twins import OPTIONS_ATTRIBUTE, Function, twin_of, with_calls_seen
 
 
 def options_of(fn: Any) -> Options:
@@ -54,7 +53,7 @@ def _twin(fn: Function, options: Options) -> Function:
         return types.MethodType(combined(fn.__func__, options), fn.__self__)
     else:
         twin = _for_plain(fn, options)
-    # The command's options are no choice of the user's, so no wrapper is to inherit them.
+    # The options of `enable` are not the function's own, so no wrapper is to inherit them.
     if not options.watch:
         vars(twin)[OPTIONS_ATTRIBUTE] = options
     return twin
@@ -79,6 +78,7 @@ def _for_equinox_jit(wrapper: Any, options: Options) -> Any:
     template = sys.modules["equinox"].filter_jit(inner)
     for name in "_dynamic_fun", "_static_fun":
         object.__setattr__(twin, name, getattr(template, name))
+    object.__setattr__(twin, "_cached", with_calls_seen(wrapper._cached, options))
     return twin
 
 
@@ -90,12 +90,7 @@ def _for_plain(original: Function, options: Options) -> Function:
     def merging(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:
             return original(*args, **kwargs)
-        if options.policy != "measure":
-            return caller.call(own + args, kwargs)
-        with given.offering(
-            lambda: arguments.leaves_by_path(arguments.by_name(fn, own + args, kwargs))
-        ):
-            return caller.call(own + args, kwargs)
+        return caller.call(own + args, kwargs)
 
     return merging
 

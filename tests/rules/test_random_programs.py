@@ -143,8 +143,11 @@ def test_the_programs_reach_every_rule():
     merged = set()
     for kind, seed in itertools.product({*programs.LEAVES, "rnn"}, range(2)):
         fn = functools.partial(programs.run, [programs.Step(kind, seed, ())])
-        for each in fn, gradient(fn):
-            groups = jaxfuse.explain(each, *programs.arguments()).groups
+        # At these sizes, "short" takes most dots before another rule sees them.
+        for each, rules in itertools.product([fn, gradient(fn)], [None, set(RULES) - {"short"}]):
+            groups = jaxfuse.explain(
+                jaxfuse.combine_parallel(each, rules=rules), *programs.arguments()
+            ).groups
             merged |= {group.rule for group in groups if group.merged}
     # It needs packed weights, and test_unstacking.py has random programs for it.
     assert merged == set(RULES) - {"unstack"}

@@ -34,6 +34,8 @@ NOT_PROVOKED = {("pieces", "grad"), ("narrow", "grad")}
 NOT_PROVOKED |= {("unroll", "loop")}
 # A loop maps its memory once for all its steps.
 NOT_PROVOKED |= {("pieces", "loop")}
+# With a batch axis, it is no weight's gradient.
+NOT_PROVOKED |= {("flatten", "vmap")}
 
 
 @every_case
@@ -74,7 +76,9 @@ def test_a_sharded_batch_needs_no_more_communication(name, how):
         ours, plain = (jax.jit(each).lower(*args).compile() for each in (fused, fn))
         assert_same(ours(*args), plain(*args))
         assert len(COLLECTIVE.findall(ours.as_text())) <= len(COLLECTIVE.findall(plain.as_text()))
-        assert name in UNSHARDED_ONLY or rule in rules_used(fused, *args)
+        # JAX cannot tell the explicit sharding of a lookup.
+        is_left = name in UNSHARDED_ONLY or (name, how) == ("one hot", AxisType.Explicit)
+        assert is_left or rule in rules_used(fused, *args)
 
 
 @every_case

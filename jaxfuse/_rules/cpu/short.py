@@ -64,7 +64,13 @@ def _gains(graph: Graph, dot: JaxprEqn, is_looked_up: bool) -> bool:
     lhs = op.operands[0]
     if is_looked_up:
         return op.has_a_vector
-    is_turned = not all(x.is_in_order for x in op.operands)
+    # With two long sides, as in attention, a dot gains more than its operands' transposes cost.
+    is_thin = any(math.prod(x.sizes(x.free)) <= TILE for x in op.operands)
+    is_turned = is_thin and not all(x.is_in_order for x in op.operands)
+    # Unless its result is transposed too, to end in a batch axis.
+    user = graph.sole_user(op.result)
+    if user and name_of(user) == "transpose":
+        is_turned |= user.params["permutation"][-1] < len(lhs.batch)
     return math.prod(lhs.sizes(lhs.summed)) <= TILE and (op.has_a_vector or is_turned)
 
 

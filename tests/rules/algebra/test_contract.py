@@ -62,7 +62,7 @@ SPELLINGS = {
     "indexed diagonal": (lambda a, b: (a @ b)[jnp.arange(256), jnp.arange(256)], SQUARES),
     "einsum diagonal": (lambda a, b: jnp.einsum("ii->i", a @ b), SQUARES),
     "trace": (lambda a, b: jnp.trace(a @ b + a), SQUARES),
-    "masked trace": (lambda a, b: jnp.sum(a @ b * jnp.eye(256)), SQUARES),
+    "masked trace": (lambda a, b: jnp.sum(a @ b * jnp.eye(256)) / 16, SQUARES),
     "kronecker": (lambda a, b, v: jnp.kron(a, b) @ v, [(16, 24), (20, 12), (288,)]),
     "three factors": (lambda a, v: v @ jnp.kron(a, jnp.kron(a, a)), [(8, 8), (512,)]),
     "outer product": (lambda u, v, w: jnp.outer(u, v) @ w, [(256,), (256,), (256, 64)]),

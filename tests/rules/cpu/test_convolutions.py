@@ -11,6 +11,7 @@ import pytest
 from checks import assert_same, random
 from dropin import COLLECTIVE
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jaxfuse._rules.cpu.convolutions import forms, paths, windows
 from rule_cases import gradient, rules_used
 from seeds import seeds
@@ -68,7 +69,8 @@ def test_a_form_in_any_geometry_with_both_gradients(name, seed):
         mock.patch.multiple(paths, LEAST_MULTIPLICATIONS=0),
     ):
         fused = jaxfuse.combine_parallel(step, rules="windows")
-        assert_same(fused(*args), jax.jit(step)(*args))
+        # Together, since a result of one entry may cancel.
+        assert_same(*(ravel_pytree(each(*args))[0] for each in (fused, jax.jit(step))))
         assert rules_used(fused, *args) or not np.any(fn(*args))
 
 

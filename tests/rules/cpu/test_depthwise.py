@@ -38,5 +38,5 @@ def test_padding_does_not_turn_an_infinite_weight_into_nan():
 
 
 def test_a_large_window_is_left_alone():
-    (group,) = jaxfuse.explain(depthwise, *random((1, 40, 40, 2), (31, 31, 1, 2))).groups
+    group, *_ = jaxfuse.explain(depthwise, *random((1, 40, 40, 2), (31, 31, 1, 2))).groups
     assert not group.merged and "compile slowly" in group.reason

@@ -1,0 +1,91 @@
+"""See the calls of a `jax.jit`, which stays a real one.
+
+A `jit` that has no compiled program for its arguments calls a Python function. That returns the
+result, what later calls need to run without Python, and whether to forget that and ask again.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+Answer = tuple[Any, Any, bool]
+
+
+def intercepted(jitted: Any, answer: Callable[..., Answer]) -> Any:
+    """A copy of `jitted` that asks `answer`. Copies for one function share what it has answered."""
+    state = jitted.__getstate__()
+    copy = type(jitted).__new__(type(jitted))
+    own = {
+        "cache_miss": _Asking(answer, state["cache_miss"]),
+        "cache": _cache(type(state["cache"])),
+    }
+    copy.__setstate__(state | own)
+    vars(copy).update(vars(jitted), _cache_size=jitted._cache_size)
+    _intercepted.add(copy)
+    return copy
+
+
+def is_intercepted(jitted: Any) -> bool:
+    return jitted in _intercepted
+
+
+def key_of_options(jitted: Any) -> Hashable:
+    return jitted.__getstate__()["global_cache_key"]
+
+
+def asking_again(result: Any) -> Answer:
+    return result, None, True
+
+
+def passed_on(jitted: Any, args: Any, kwargs: Any) -> Answer:
+    """The answer of `jitted` itself."""
+    return jitted.__getstate__()["cache_miss"](*args, **kwargs)
+
+
+def counting(answer: Answer, count: Callable[[], None]) -> Answer:
+    """Later calls that run without Python call `count`, as they put their result together."""
+    result, fast_path, forgets = answer
+    if fast_path is None:
+        return answer
+    children = [fast_path.out_pytree_def]
+    tree = jax.tree_util.PyTreeDef.from_node_data_and_children(
+        _registry_of(*children), (_Counted, count), children
+    )
+    return result, fast_path._replace(out_pytree_def=tree), forgets
+
+
+class _Asking:
+    def __init__(self, answer: Callable[..., Answer], original: Callable[..., Answer]) -> None:
+        self._answer, self._original = answer, original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Answer:
+        return self._answer(args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets a plain `jit`."""
+        return functools.partial, (self._original,)
+
+
+class _Counted:
+    pass
+
+
+def _count(count: Callable[[], None], children: Any) -> Any:
+    count()
+    return children[0]
+
+
+def _registry_of(tree: Any) -> Any:
+    return tree.__getstate__()[0]
+
+
+@functools.cache
+def _cache(kind: Any) -> Any:
+    return kind(capacity=8192)
+
+
+jax.tree_util.register_pytree_node(_Counted, lambda _: ((), None), _count)
+_intercepted: weakref.WeakSet[Any] = weakref.WeakSet()

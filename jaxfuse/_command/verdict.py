@@ -1,0 +1,70 @@
+"""What the times of one step come to."""
+
+import math
+import statistics
+from collections import Counter
+from typing import NamedTuple
+
+from jaxfuse._base import timing
+from jaxfuse._base.report import Report
+from jaxfuse._base.rules import WORDS
+from jaxfuse._base.steps import ESTIMATED, WRITTEN, Step
+
+# Fewer rounds than this give no interval.
+LEAST_ROUNDS = 3
+
+
+class Gain(NamedTuple):
+    """Of the rewritten program over the plain one."""
+
+    speedup: timing.Standing
+    # Seconds: saved in a call, and added to the compilation.
+    saved: float
+    added: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.speedup.low > 1 and self.saved > 0
+
+    @property
+    def paid_back(self) -> int:
+        return max(1, math.ceil(self.added / self.saved))
+
+
+def rewritten(step: Step) -> str:
+    """The rewritten program that won, or else the estimate's."""
+    others = [name for name in step.reports if name != WRITTEN and rewrites(step.reports[name])]
+    return step.winner if step.winner in others else next(iter(others), ESTIMATED)
+
+
+def plain(step: Step) -> str:
+    """The estimate's program stands for the written one if they are equal."""
+    return WRITTEN if WRITTEN in step.times or rewritten(step) == ESTIMATED else ESTIMATED
+
+
+def report_of(step: Step) -> Report | None:
+    return step.reports.get(rewritten(step)) or step.reports.get(step.winner)
+
+
+def rewrites(report: Report | None) -> Counter[str]:
+    """In plain words."""
+    groups = report.groups if report else ()
+    return Counter(WORDS.get(group.rule, group.rule) for group in groups if group.merged)
+
+
+def gain(step: Step) -> Gain | None:
+    ours, theirs = rewritten(step), plain(step)
+    rounds = list(zip(step.times.get(theirs, ()), step.times.get(ours, ())))
+    if len(rounds) < LEAST_ROUNDS:
+        return None
+    before, after = zip(*rounds)
+    speedup = timing.standing(before, after)
+    saved = statistics.fmean(after) * (speedup.middle - 1)
+    return Gain(speedup, saved, step.compiling[ours] - step.compiling[theirs])
+
+
+def allocator_gain(step: Step) -> float | None:
+    kept = step.times.get(plain(step)) or step.times.get(step.winner, ())
+    if min(len(step.unkept), len(kept)) < LEAST_ROUNDS:
+        return None
+    return statistics.median(step.unkept) / statistics.median(kept)
