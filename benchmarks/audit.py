@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jaxfuse
-from jaxfuse._base import timing
+from jaxfuse._base import ratios, timing
 from jaxfuse._base.options import RULES
 from jaxfuse._engine.trial import noise
 
@@ -39,7 +39,7 @@ def one_run(fn: Any, args: Any, plan: jaxfuse.Plan | None) -> tuple[float, float
     stream, times = timing.rounds(calls), []
     for count, doubtful in ROUNDS.items():
         times += itertools.islice(stream, count - len(times))
-        speedup = timing.speedup(*zip(*times))[1]
+        speedup = ratios.speedup(*zip(*times))[1]
         if speedup >= doubtful or sum(map(sum, times)) > MOST_SECONDS:
             break
     return speedup, statistics.median(before for before, _ in times)
@@ -62,16 +62,16 @@ def outcome(seed: int, kinds: list[str]) -> random_cases.Case:
 
 
 def summary(cases: list[random_cases.Case]) -> dict[str, Any]:
-    ratios = [case["speedup"] for case in cases]
+    speedups = [case["speedup"] for case in cases]
     rewritten = [case["speedup"] for case in cases if case["rules"]]
     return {
         "cases": len(cases),
         "rewritten": len(rewritten),
-        "geometric mean": round(statistics.geometric_mean(ratios), 2),
+        "geometric mean": round(statistics.geometric_mean(speedups), 2),
         "median of the rewritten": round(statistics.median(rewritten or [1]), 2),
-        "below 0.95x": sum(ratio < 0.95 for ratio in ratios),
-        "below 0.9x": sum(ratio < 0.9 for ratio in ratios),
-        "worst": round(min(ratios), 2),
+        "below 0.95x": sum(ratio < 0.95 for ratio in speedups),
+        "below 0.9x": sum(ratio < 0.9 for ratio in speedups),
+        "worst": round(min(speedups), 2),
         "rules not met": sorted(set(RULES).difference(*(case["rules"] for case in cases))),
     }
 

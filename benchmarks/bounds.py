@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import jaxfuse
 from jax.extend.core import jaxprs_in_params
-from jaxfuse._base import timing
+from jaxfuse._base import ratios, timing
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.primitives import CONTRACTIONS
 
@@ -45,7 +45,7 @@ def bounds(workload: str) -> dict[str, Any]:
     programs = (work.step, work.args), (jnp.matmul, (normal(SQUARE, SQUARE),) * 2)
     times = timing.race([variants.compiled(*program).call for program in programs], ROUNDS)
     count = multiplications(jax.make_jaxpr(work.step)(*work.args).jaxpr)
-    ceiling = timing.speedup(*times)[1] * SQUARE**3 / count
+    ceiling = ratios.speedup(*times)[1] * SQUARE**3 / count
     return {"shares": dict(shares.most_common(4)), "ceiling": ceiling}
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import jaxfuse
 import numpy as np
-from jaxfuse._base import timing
+from jaxfuse._base import ratios, timing
 
 from benchmarks.race import machine
 from benchmarks.suites.forms import adapter, chain
@@ -44,8 +44,10 @@ def speedups(work: Workload) -> list[str]:
     steps = work.step, work.by_hand or work.step, jaxfuse.combine_parallel(work.step)
     calls = [partial(jax.jit(step).lower(*work.args).compile(), *work.args) for step in steps]
     runs = [timing.race(calls, 10) for _ in range(5)]
-    ratios = (statistics.median(timing.speedup(run[0], run[i])[1] for run in runs) for i in (1, 2))
-    by_hand, ours = (f"{ratio:.2f}" for ratio in ratios)
+    speedups = (
+        statistics.median(ratios.speedup(run[0], run[i])[1] for run in runs) for i in (1, 2)
+    )
+    by_hand, ours = (f"{ratio:.2f}" for ratio in speedups)
     return [by_hand if work.by_hand else "", ours]
 
 

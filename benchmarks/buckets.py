@@ -8,7 +8,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import jaxfuse
-from jaxfuse._base import timing
+from jaxfuse._base import ratios, timing
 
 from benchmarks.workloads import normal, weight
 
@@ -36,8 +36,8 @@ def main() -> None:
     for rows in SIZES:
         xs = [normal(rows, WIDTH) for _ in range(VIEWS)]
         base, *times = timing.race([partial(fn, w, xs) for fn in loaded], 41)
-        merged, bucketed = (timing.speedup(base, t)[1] for t in times)
-        against = timing.speedup(times[0] if merged > 1 else base, times[1])[1]
+        merged, bucketed = (ratios.speedup(base, t)[1] for t in times)
+        against = ratios.speedup(times[0] if merged > 1 else base, times[1])[1]
         print(f"| {rows} | {merged:.2f} | {bucketed:.2f} | {against:.2f} |", flush=True)
 
 

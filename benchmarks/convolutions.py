@@ -18,7 +18,7 @@ import jax
 import jaxfuse
 import numpy as np
 from jax import lax
-from jaxfuse._base import timing
+from jaxfuse._base import ratios, timing
 
 from benchmarks import race, variants
 from benchmarks.random_cases import Sizes
@@ -107,8 +107,8 @@ def rows(seed: int, ordinary: Any) -> Iterator[Case]:
         plain, ours = (variants.compiled(f, args) for f in (fn, jaxfuse.combine_parallel(fn)))
         race.check(f"{seed}, {part}", ours, jax.device_get(jax.tree.leaves(plain.call())), args)
         before, after, unit = timing.race([plain.call, ours.call, ordinary], ROUNDS)
-        share = timing.speedup(unit, after)[1] * count / geometry(ORDINARY)[2]
-        speedup = 1.0 if plain.text == ours.text else timing.speedup(before, after)[1]
+        share = ratios.speedup(unit, after)[1] * count / geometry(ORDINARY)[2]
+        speedup = 1.0 if plain.text == ours.text else ratios.speedup(before, after)[1]
         timed = {"speedup": round(speedup, 2), "share": round(share, 3)}
         yield {"seed": seed, "part": part, "rewritten": plain.text != ours.text} | timed | case
 
@@ -116,13 +116,13 @@ def rows(seed: int, ordinary: Any) -> Iterator[Case]:
 def summary(found: list[Case]) -> Iterator[Case]:
     for kind in KINDS:
         if own := [row for row in found if row["kind"] == kind]:
-            ratios = [row["speedup"] for row in own]
+            speedups = [row["speedup"] for row in own]
             yield {
                 "kind": kind,
                 "programs": len(own),
-                "geometric mean": round(statistics.geometric_mean(ratios), 2),
-                "below 0.9x": sum(ratio < 0.9 for ratio in ratios),
-                "worst": min(ratios),
+                "geometric mean": round(statistics.geometric_mean(speedups), 2),
+                "below 0.9x": sum(ratio < 0.9 for ratio in speedups),
+                "worst": min(speedups),
                 "slow as written": sum(row["share"] / row["speedup"] < SLOW for row in own),
                 "still slow": sum(row["share"] < SLOW for row in own),
             }

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import jaxfuse
 import numpy as np
-from jaxfuse._base import timing
+from jaxfuse._base import ratios, timing
 
 from benchmarks.models import llama
 
@@ -71,7 +71,7 @@ def main() -> None:
     calls = {key: call for dtype in types for key, call in decoding_steps(options, dtype).items()}
     times = dict(zip(calls, timing.race(list(calls.values()), 25)))
     for (dtype, name), seconds in times.items():
-        speedup = timing.speedup(times[dtype, "jax.jit"], seconds)[1]
+        speedup = ratios.speedup(times[dtype, "jax.jit"], seconds)[1]
         rate = options.batch / statistics.median(seconds)
         print(f"{dtype:9}{name:10}{rate:6.1f} tokens/s {speedup:5.2f}x")
     for dtype in types if options.llama_bench else ():

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jaxfuse
-from jaxfuse._base import timing
+from jaxfuse._base import ratios, timing
 
 FIRST_CALL = """
 import sys, time, jax, jaxfuse
@@ -52,8 +52,8 @@ def cached_calls() -> None:
         base, *times = timing.race(
             [partial(fn, *args) for fn in (jax.jit(deep), *forms.values())], 101
         )
-        ratios = [f"{name} {timing.speedup(t, base)[1]:.2f}x" for name, t in zip(forms, times)]
-        print(f"  {count:3} weights ({1e6 * min(base):.0f} us): {', '.join(ratios)}")
+        shown = [f"{name} {ratios.speedup(t, base)[1]:.2f}x" for name, t in zip(forms, times)]
+        print(f"  {count:3} weights ({1e6 * min(base):.0f} us): {', '.join(shown)}")
 
 
 def lowering_seconds(model: Callable[..., Any], dots: int, policy: str | None) -> float:
@@ -79,8 +79,8 @@ def tracing() -> None:
             for p in (None, "auto", "always")
         }
         for policy, (small, large) in times.items():
-            ratios = f"{large / times[None][1]:.1f}x, {large / small:.0f}x"
-            print(f"  {model.__name__} {policy or 'jax.jit':7} {large:.2f} s: {ratios}")
+            shown = f"{large / times[None][1]:.1f}x, {large / small:.0f}x"
+            print(f"  {model.__name__} {policy or 'jax.jit':7} {large:.2f} s: {shown}")
 
 
 def warm_cache() -> None:

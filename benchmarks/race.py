@@ -19,7 +19,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxfuse._base import timing
+from jaxfuse._base import ratios, timing
 
 from benchmarks import saved, variants
 from benchmarks.suites import SUITES, WORKLOADS, matching
@@ -85,7 +85,7 @@ def measure(workload: str, names: list[str], runs: int, rounds: int) -> dict[str
     row: dict[str, Any] = {}
     for index, (name, variant) in enumerate(built):
         cell = {
-            "speedup": statistics.median(timing.speedup(run[0], run[index])[1] for run in times),
+            "speedup": statistics.median(ratios.speedup(run[0], run[index])[1] for run in times),
             "ms": 1e3 * statistics.median(t for run in times for t in run[index]),
             "compile_s": variant.first_call,
             "temp_mib": None if variant.temp_bytes is None else variant.temp_bytes / 2**20,

@@ -9,7 +9,8 @@ from typing import Any
 import jaxfuse
 
 ORDER = [
-    *("combine_parallel", "explain", "compare", "prepack", "load_plan", "Plan"),
+    *("combine_parallel", "enable", "disable", "summary", "explain", "compare", "prepack"),
+    *("load_plan", "Plan", "Summary"),
     *("uniform_buckets", "exp_buckets", "Report", "Group", "Member", "PackedWeight", "Comparison"),
     "ProfileEntry",
 ]

@@ -90,3 +90,13 @@ def every_rewrite_wins():
 
     with rigged.every_rewrite_wins():
         yield
+
+
+@pytest.fixture
+def call_times(monkeypatch):
+    """The seconds that a real call of each program is to take."""
+    from jaxfuse._transform.first_calls import FirstCalls
+
+    seconds, note = {}, FirstCalls._note_time
+    monkeypatch.setattr(FirstCalls, "_note_time", lambda s, t, _: note(s, t, seconds[t.program]))
+    return seconds

@@ -9,16 +9,19 @@ from benchmarks.suites import (
     field,
     forms,
     held_out,
+    in_libraries,
     libraries,
     loops,
     more,
     narrow,
     sinks,
     traps,
+    unseen,
 )
 
 SUITES = {
     "field": field.FIELD,
+    "unseen": unseen.UNSEEN,
     "libraries": libraries.LIBRARIES,
     "held_out": held_out.HELD_OUT,
     "core": workloads.WORKLOADS,
@@ -26,6 +29,7 @@ SUITES = {
     "forms": forms.FORMS,
     "sinks": sinks.SINKS,
     "algebra": algebra.ALGEBRA,
+    "in_libraries": in_libraries.IN_LIBRARIES,
     "loops": loops.LOOPS,
     "traps": traps.TRAPS,
     "more": more.WORKLOADS,

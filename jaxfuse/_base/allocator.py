@@ -19,7 +19,7 @@ KEEPING = {MMAP_MAX: 0, TRIM_THRESHOLD: -1, TOP_PAD: 2**26}
 # What glibc's own thresholds grow to.
 USUAL = {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**25, TRIM_THRESHOLD: 2**26, TOP_PAD: 2**17}
 # Free memory is given back once the process is this much larger than it has ever had to be.
-SPARE_SHARE, SPARE_BYTES, LOOK_SECONDS = 0.1, 2**25, 0.01
+SPARE_SHARE, SPARE_BYTES, LOOK_SECONDS = 0.15, 96 * 2**20, 0.01
 # A call that maps less than this afresh has little to gain.
 NOTICEABLE_BYTES = 2**23
 

@@ -36,11 +36,15 @@ def as_html(report: "Report") -> str:
     return display.html_paragraphs(_opening(report)) + short + details
 
 
-def expected(report: "Report") -> str:
+def _is_of_a_plan(report: "Report") -> bool:
+    return bool(report.weights) and not report.seconds
+
+
+def _estimate(report: "Report") -> str:
     """A cure has no estimate, and may gain far more than all the trades."""
     is_cure = {group.estimate is None for group in report.groups if group.merged}
     if is_cure == {True}:
-        return "not estimated"
+        return ""
     return f"{'over' if True in is_cure else 'roughly'} {report.estimate:.1f}x"
 
 
@@ -54,21 +58,23 @@ def _text(report: "Report", tables: Sequence[Table], is_short: bool = True) -> s
 def _opening(report: "Report") -> list[str]:
     made = Counter(group.rule for group in report.groups if group.merged)
     moved = sum(weight.action != "left" for weight in report.weights)
-    if report.weights and not report.seconds:
-        lines = [f"The plan rearranges {moved} of its {len(report.weights)} arrays."]
-    elif made:
+    dots = f"Dots: {report.dots_before} as written, {report.dots_after} after."
+    if _is_of_a_plan(report):
+        opening = f"The plan rearranges {moved} of its {len(report.weights)} arrays."
+        return [opening, dots if moved else "So packing gains nothing here.", *report.notes]
+    if made:
         rules = ", ".join(f"{count} {rule}" for rule, count in made.most_common())
-        guess = f"Expected speed-up: {expected(report)}. compare() measures it."
-        lines = [f"Rewrites: {rules}.", *[guess] * bool(report.seconds)]
+        guess = f"Estimated speed-up: {_estimate(report)}. That is a guess: compare() measures it."
+        lines = [f"Rewrites: {rules}.", *[guess] * bool(report.seconds and _estimate(report))]
     else:
         lines = ["No rewrite: it runs as under jax.jit. compare() shows where its time goes."]
-    dots = f"Dots: {report.dots_before} as written, {report.dots_after} after."
     return [*lines, f"{dots} Groups: {made.total()} of {len(report.groups)} merged.", *report.notes]
 
 
 def _short_tables(report: "Report", most: int) -> list[Table]:
     """Repeated layers make one row, whatever their sizes, and the largest gains come first."""
-    ranked = sorted(report.groups, key=lambda group: -group.saving)
+    is_idle = _is_of_a_plan(report) and all(weight.action == "left" for weight in report.weights)
+    ranked = [] if is_idle else sorted(report.groups, key=lambda group: -group.saving)
     made = _folded((g for g in ranked if g.merged), _place)
     made.sort(key=lambda groups: -sum(group.saving for group in groups))
     missed = _folded((g for g in ranked if g.advice), lambda g: (g.advice, *_place(g)))

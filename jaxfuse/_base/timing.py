@@ -3,10 +3,9 @@
 import itertools
 import math
 import random
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -38,28 +37,6 @@ def rounds(
 def race(calls: Sequence[Call], count: int) -> list[tuple[float, ...]]:
     """For each call, its seconds in each of `count` rounds."""
     return list(zip(*itertools.islice(rounds(calls), count)))
-
-
-def speedup(before: Sequence[float], after: Sequence[float]) -> tuple[float, float, float]:
-    """The lower quartile, the median and the upper quartile of the ratio in each round."""
-    low, middle, high = statistics.quantiles(
-        [b / a for b, a in zip(before, after)], method="inclusive"
-    )
-    return low, middle, high
-
-
-class Standing(NamedTuple):
-    """The median speed-up so far, within its 95% confidence interval (a box plot's notch)."""
-
-    low: float
-    middle: float
-    high: float
-
-
-def standing(before: Sequence[float], after: Sequence[float]) -> Standing:
-    low, middle, high = speedup(before, after)
-    error = 1.57 * (high - low) / len(before) ** 0.5
-    return Standing(middle - error, middle, middle + error)
 
 
 class Clock:

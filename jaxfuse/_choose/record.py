@@ -60,19 +60,26 @@ class Record:
             answer = Answer(True, offer.proposal.prepares)
         gain = 1.0 if is_nil else estimate.speedup, shapes
         saving = 0.0 if is_nil else estimate.saving * offer.graph.runs
-        advice = "" if answer.is_yes else self._advice(offer.rule, estimate, members)
+        advice = "" if answer.is_yes else self._advice(offer, estimate, members)
         copied = estimate.copied_bytes
         return Group(offer.rule, members, copied, self._ranges, *answer, *gain, saving, advice)
 
-    def _advice(self, rule: str, estimate: Estimate, members: Sequence[Member]) -> str:
+    def _advice(self, offer: Offer, estimate: Estimate, members: Sequence[Member]) -> str:
+        rule = offer.rule
         if self._options.policy != "auto" or KINDS[rule] != "merge":
             return ""
         if estimate.speedup >= estimate.margin:
             return 'policy="always" or a policy function overrides that.'
         joins_arguments = rule in ("shared", "sum") and all(m.paths[1] for m in members)
         if joins_arguments and estimate.speedup < 1 and estimate.copied_bytes:
-            return "For inference with few rows, prepack makes that copy only once."
+            return "" if _trains(offer) else "With few rows, prepack makes that copy only once."
         return 'policy="measure" would time it.' if estimate.speedup > 1.1 else ""
+
+
+def _trains(offer: Offer) -> bool:
+    """Whether it is differentiated, so that its weights change from call to call."""
+    eqns = (*offer.members, *offer.home.callers)
+    return any("jvp(" in str(eqn.source_info.name_stack) for eqn in eqns)
 
 
 def _type_name(value: Atom) -> str:

@@ -146,7 +146,10 @@ def _on_the_run(watch: Watch, steps: Sequence[Step], changed: int) -> Iterator[s
 def _on_the_rewrites(steps: Sequence[Step]) -> str:
     gains = {step: gain for step in steps if (gain := verdict.gain(step))}
     if not gains:
-        return "Verdict: none, since no rewritten step could be timed. That takes about 20 calls."
+        return (
+            "Verdict: none, since no rewritten step could be timed. That takes about 20 calls."
+            " jaxfuse.compare(step, *args) times a step that is called less often."
+        )
     clear = {step: gain for step, gain in gains.items() if gain.is_clear}
     if not clear:
         return "Verdict: the rewrites give this program no clear gain."

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from typing import NamedTuple
 
-from jaxfuse._base import timing
+from jaxfuse._base import ratios
 from jaxfuse._base.report import Report
 from jaxfuse._base.rules import WORDS
 from jaxfuse._base.steps import ESTIMATED, WRITTEN, Step
@@ -17,7 +17,7 @@ LEAST_ROUNDS = 3
 class Gain(NamedTuple):
     """Of the rewritten program over the plain one."""
 
-    speedup: timing.Standing
+    speedup: ratios.Standing
     # Seconds: saved in a call, and added to the compilation.
     saved: float
     added: float
@@ -58,7 +58,7 @@ def gain(step: Step) -> Gain | None:
     if len(rounds) < LEAST_ROUNDS:
         return None
     before, after = zip(*rounds)
-    speedup = timing.standing(before, after)
+    speedup = ratios.standing(before, after)
     saved = statistics.fmean(after) * (speedup.middle - 1)
     return Gain(speedup, saved, step.compiling[ours] - step.compiling[theirs])
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jaxfuse._base import compat, timing
+from jaxfuse._base import compat, ratios, timing
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import Options, asks_for_determinism
@@ -130,7 +130,7 @@ def obstacle_to_real_calls(options: Options, setting: Setting) -> str | None:
 def leader(times: Times) -> tuple[str, bool]:
     """With whether more rounds would hardly change that. The first is the favourite."""
     favourite, *others = times
-    rivals = {name: timing.standing(times[favourite], times[name]) for name in others}
+    rivals = {name: ratios.standing(times[favourite], times[name]) for name in others}
     is_clear = all(not each.low <= BEYOND_NOISE <= each.high for each in rivals.values())
     ahead = [name for name, x in rivals.items() if x.low > 1 and x.middle > BEYOND_NOISE]
     return max(ahead, key=lambda name: rivals[name].middle, default=favourite), is_clear
@@ -139,7 +139,7 @@ def leader(times: Times) -> tuple[str, bool]:
 def _noted(evidence: Evidence, times: Times, original: str) -> str:
     """Add the times to the evidence, and give the speed-ups in words."""
     for name, own in times.items():
-        speedup = list(timing.standing(times[original], own))
+        speedup = list(ratios.standing(times[original], own))
         evidence[name] |= {
             "seconds": statistics.median(own),
             "speedup": speedup,
@@ -196,8 +196,8 @@ class _Race:
         if len(calls) == 1:
             return self.original, " ".join(remarks)
         times = self._times(calls)
-        winner, ratios = leader(times)[0], _noted(self.evidence, times, self.original)
-        timed = f"Timed on this device, against the original: {ratios}."
+        winner, speedups = leader(times)[0], _noted(self.evidence, times, self.original)
+        timed = f"Timed on this device, against the original: {speedups}."
         return winner, " ".join([timed, *remarks])
 
     def _starters(self, room: float) -> tuple[dict[str, timing.Call], list[str]]:

@@ -193,7 +193,8 @@ def axis_labels(graph: Graph, eqn: JaxprEqn) -> Labels | None:
         return [[dict(zip(order, role)).get(a) for a in last] for order, role in orders]
     if name.startswith("reduce_window_") or name == "select_and_scatter_add":
         axes = enumerate(zip(params["window_dimensions"], *shapes))
-        return [[a if n == 1 == len(set(sizes)) else None for a, (n, *sizes) in axes]] * len(shapes)
+        kept = [a if n == 1 == len(set(sizes)) else None for a, (n, *sizes) in axes]
+        return [kept for _ in shapes]
     if name == "gather":
         return _gather_labels(params, shapes)
     return None

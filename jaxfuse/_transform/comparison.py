@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxfuse._base import allocator, display, timing
+from jaxfuse._base import allocator, display, ratios, timing
 from jaxfuse._base.jitted import jit
 from jaxfuse._base.report import Comparison
 from jaxfuse._engine.profiling import Profiler
@@ -41,11 +41,12 @@ def timed(found: Captured, rounds: int = ROUNDS) -> Comparison:
     calls = [functools.partial(_run, version, operands) for version in versions]
     error = _largest_difference(*(run() for run in calls))
     before, after = timing.race(calls, rounds)
-    low, middle, high = timing.speedup(before, after)
+    low, middle, high = ratios.speedup(before, after)
     memory = [getattr(version.memory_analysis(), "temp_size_in_bytes", 0) for version in versions]
     profile = profiler.entries(versions[0], calls[0])
+    advice = _advice(calls[1])
     seconds = statistics.median(before), statistics.median(after)
-    return Comparison(middle, (low, high), error, *seconds, *memory, profile, _advice(calls[1]))
+    return Comparison(middle, (low, high), error, *seconds, *memory, profile=profile, advice=advice)
 
 
 def _advice(call: timing.Call) -> str:

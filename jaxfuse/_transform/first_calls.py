@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import jax
-from jaxfuse._base import allocator, failure, timing
+from jaxfuse._base import allocator, failure, ratios, timing
 from jaxfuse._base.compat import calls
 from jaxfuse._base.jitted import INLINE, jit, options_of_jit
 from jaxfuse._base.options import Options
@@ -113,7 +113,7 @@ class FirstCalls:
             spent += sum(step.times[name][-1] for name in names[1:])
             if count >= race.LEAST_ROUNDS and spent > self._options.time_budget:
                 break
-            standings = (timing.standing(step.times[names[0]], step.times[x]) for x in names[1:])
+            standings = (ratios.standing(step.times[names[0]], step.times[x]) for x in names[1:])
             if count >= SAMPLES and all(x.high <= (1 + CLEAR) * x.middle for x in standings):
                 break
         times = {name: step.times[name] for name in names}
@@ -177,15 +177,18 @@ class FirstCalls:
             end, compiled = time.perf_counter(), max(start, _compilations.last)
         step.faults = allocator.faulted_bytes() - faulted > allocator.NOTICEABLE_BYTES
         step.preparing += compiled - start
-        step.timed.append(end - compiled)
-        if turn.times is not None:
-            turn.times.append(end - compiled)
+        self._note_time(turn, end - compiled)
         with failure.survivable(self._options, "it is not timed"):
             if isinstance(profile, profiling.Recording):
                 step.profile = profile.by_operation(self._compiled[turn.program])
             self._turn = None
             self._turn = next(self._turns, None)
         return result
+
+    def _note_time(self, turn: _Turn, seconds: float) -> None:
+        self.step.timed.append(seconds)
+        if turn.times is not None:
+            turn.times.append(seconds)
 
     @contextlib.contextmanager
     def _running(self, name: str) -> Generator[Any]:

@@ -106,7 +106,8 @@ class Caller:
             caller._suits_a_jit &= outline.is_reusable
             return outline.parted(result)
 
-        return jit(traceable, inline=INLINE)
+        jitted = jit(traceable, inline=INLINE)
+        return twins.with_calls_seen(jitted, executables.apart(self._options))
 
     def _key(self, leaves: Sequence[Any], tree: Any) -> Hashable | None:
         parts = [

@@ -1,5 +1,6 @@
 """A `jax.jit` whose calls are seen: under `enable`, and under "measure"."""
 
+import contextlib
 import functools
 from collections.abc import Hashable
 from typing import Any
@@ -43,16 +44,10 @@ class Watched:
         is_debugged = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
         if is_debugged or disabled() or compat.situation() != "eager":
             return calls.passed_on(self._jitted, args, kwargs)
-        steps = self._steps.within(compat.context())
-        try:
-            key, call = self._read(args, kwargs)
-            first: FirstCalls | None = steps.get(key)
-        except Exception:
-            key = None
-        if key is None:
-            # JAX has the words for an argument that it cannot take.
+        if (found := self._read(args, kwargs)) is None:
             return calls.passed_on(self._jitted, args, kwargs)
-        if first is None:
+        steps, (key, call) = self._steps.within(compat.context()), found
+        if (first := steps.get(key)) is None:
             first = steps[key] = FirstCalls(self._jitted, self._options, Step(self._name), call)
             if watch:
                 watch.steps.append(first.step)
@@ -66,13 +61,18 @@ class Watched:
         _count(first.step)
         return calls.counting(answer, functools.partial(_count, first.step))
 
-    def _read(self, args: Any, kwargs: Any) -> tuple[Hashable, Call]:
-        places = {place % len(args) for place in self._static_places if args}
+    def _read(self, args: Any, kwargs: Any) -> tuple[Hashable, Call] | None:
+        """None for an argument that JAX cannot take. It has the words for that."""
+        places = [place + len(args) * (place < 0) for place in self._static_places]
         named = {**dict(enumerate(args)), **kwargs}
         static = [(x, named.pop(x)) for x in (*places, *self._static_names) if x in named]
-        leaves, tree = jax.tree.flatten(list(named.values()))
-        key = *static, *named, tree, *map(jax.typeof, leaves)
-        return key, Call(args, kwargs, leaves)
+        with contextlib.suppress(Exception):
+            hash(tuple(static))
+            leaves, tree = jax.tree.flatten(list(named.values()))
+            # Not weak types, which often change once, after the first call.
+            types = ((x.shape, x.dtype) for x in map(jax.typeof, leaves))
+            return (*static, *named, tree, *types), Call(args, kwargs, leaves)
+        return None
 
 
 def _count(step: Step) -> None:

@@ -1,7 +1,7 @@
 """`python -m jaxfuse script.py`."""
 
-import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -32,7 +32,7 @@ def run(tmp_path):
     def run(script, *words, command=("-m", "jaxfuse")):
         (tmp_path / "script.py").write_text(script)
         words = [sys.executable, *command, *(words or ["script.py"])]
-        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, env=os.environ)
+        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=120)
 
     return run
 
@@ -53,18 +53,19 @@ sys.exit(7)
     ours, plain = run(script, *words), run(script, *words, command=())
     assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
     assert ours.returncode == 7 and "float64" in ours.stdout
-    assert "rewrote 1 of 1" in ours.stderr and "step  1 shared" in ours.stderr
+    assert "rewrote 1 of 1" in ours.stderr and re.search("step +1 .* dots merged", ours.stderr)
 
 
 def test_the_jits_of_libraries_are_decorated_and_timed(run):
-    script = f"{HEADS}\nimport equinox\nprint(equinox.filter_jit(predict)(heads, x))\n"
+    script = f"{HEADS}\nimport equinox\nsteps = [equinox.filter_jit(predict)]\n"
     if has_nnx := not isinstance(nnx, Missing):
-        script += "from flax import nnx\nprint(nnx.jit(predict)(heads, x))\n"
+        script += "from flax import nnx\nsteps.append(nnx.jit(predict))\n"
+    script += "print([step(heads, x) for step in steps * 25][-1])"
     done = run(script, "--compare", "--explain", "--rules", "shared", "script.py")
     steps = 1 + has_nnx
     assert done.returncode == 0 and f"rewrote {steps} of {steps}" in done.stderr
-    assert done.stderr.count("Speed-up: ") == done.stderr.count("12 as written, 1 after") == steps
-    assert "script.py:5" in done.stderr and re.search("expected +measured", done.stderr)
+    assert len(re.findall(r" 25 .* \d\.\d\dx ", done.stderr)) == steps
+    assert done.stderr.count("12 as written, 1 after") == steps and "script.py:5" in done.stderr
 
 
 def test_keras_fits_to_the_same_losses(run):
@@ -119,6 +120,20 @@ try:
 except FloatingPointError as error:
     print(error, pickle.loads(pickle.dumps(jax.jit)) is jax.jit)
 """,
+    "a jit that is one to everybody": """
+f = jax.jit(lambda x, n: x @ x * n, static_argnames="n", donate_argnums=0)
+print(type(f), isinstance(f, jax.stages.Wrapped))
+f(jnp.eye(2), 1), f(jnp.eye(2), n=2)
+inputs = [jnp.eye(2) + i for i in range(20)]
+with jax.no_tracing():
+    results = [f(x, 1) for x in inputs]
+print(results, inputs[-1].is_deleted(), f._cache_size())
+for args in (jnp.eye(2), []), ("text", 1):
+    try:
+        f(*args)
+    except (TypeError, ValueError) as error:
+        print(type(error), str(error)[:30], error.__context__)
+""",
     "closed streams": """
 import sys
 print(jax.jit(lambda x: x @ x)(jnp.eye(2)))
@@ -158,13 +173,15 @@ class Model:
 model = Model()
 model.heads = [w + 1 for w in heads]
 weight = weakref.ref(model.heads[0])
-jax.jit(model.apply)(x)
-del model
+step = jax.jit(model.apply)
+for _ in range(12):
+    step(x)
+del model, step
 gc.collect(), jax.clear_caches(), gc.collect()
 print(weight())
 """
     done = run(script, "--compare", "script.py")
-    assert done.stdout == "None\n" and "Speed-up" in done.stderr
+    assert done.stdout == "None\n" and "measured speed-up" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -173,9 +190,85 @@ print(weight())
         (["other.py"], "there is no script 'other.py'"),
         (["--policy", "fast", "script.py"], "invalid choice"),
         (["--rules", "shared,fuse", "script.py"], "got 'fuse'"),
+        (["-m", "other.train"], "there is no module 'other.train'"),
+        (["-m"], "give the name of a module"),
+        (["--calls", "0", "script.py"], "at least 1"),
         (["--fast", "script.py"], "unrecognized arguments: --fast"),
     ],
 )
 def test_a_mistake_gets_a_clear_error_and_runs_nothing(run, words, message):
     done = run("print('ran')", *words)
     assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+
+
+ENDLESS = f"""{HEADS}
+import functools, sys
+logged = []
+@functools.partial(jax.jit, donate_argnums=0)
+def train(heads, x):
+    loss, grads = jax.value_and_grad(predict)(heads, x)
+    jax.debug.callback(logged.append, loss)
+    return jax.tree.map(lambda w, g: w - g, heads, grads)
+def loop():
+    global heads
+    while True:
+        heads = train(heads, x)
+"""
+ENDINGS = {
+    "unwinding": "try: loop()\nfinally: print(len(logged), heads[0].is_deleted())",
+    "a handler that calls the step": """
+try: loop()
+finally: print(len(logged), train(heads, x)[0].is_deleted())
+""",
+    "a bare except": """
+while True:
+    try: loop()
+    except: print(len(logged), heads[0].is_deleted())
+""",
+    "another thread": """
+import threading, time
+threading.Thread(target=loop).start()
+try:
+    while True: time.sleep(0.01)
+finally: print(len(logged), heads[0].is_deleted())
+""",
+    "an endless thread": """
+import threading, jaxfuse._command.ending
+jaxfuse._command.ending.GRACE_SECONDS = 0.1
+threading.Thread(target=threading.Event().wait).start()
+try: loop()
+finally: print(len(logged), heads[0].is_deleted())
+""",
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_an_endless_script_ends_after_its_calls_with_a_verdict(run, name):
+    done = run(ENDLESS + ENDINGS[name], "--compare", "--calls", "30", "script.py")
+    assert (done.returncode, done.stdout) == (0, "30 False\n"), done.stderr
+    assert re.search(r"train +3[01] .* \d\.\d\dx ", done.stderr)
+    assert done.stderr.count("Verdict: the rewrites") == 1 and "Traceback" not in done.stderr
+
+
+def test_the_verdict_comes_on_ctrl_c(run):
+    script = f"{ENDLESS}\nimport signal\nfor _ in range(30): heads = train(heads, x)\n"
+    script += "signal.signal(2, signal.default_int_handler), signal.raise_signal(2)"
+    done = run(script, "--compare", "script.py")
+    assert done.returncode in (-signal.SIGINT, 130)
+    assert "Verdict: the rewrites" in done.stderr.partition("KeyboardInterrupt")[2]
+
+
+@pytest.mark.parametrize("name", ["script", "package", "package.train"])
+def test_a_module_runs_as_under_python(run, tmp_path, name):
+    script = f"""{HEADS}
+import sys
+print(sys.argv, __name__, __package__, __spec__.name, __file__, jax.jit(predict)(heads, x))
+"""
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "__init__.py").write_text("import sys; print(sys.argv)")
+    for file in "__main__.py", "train.py":
+        (tmp_path / "package" / file).write_text(script)
+    words = "-m", name, "--compare", "--", "-m"
+    ours, plain = run(script, *words), run(script, *words, command=())
+    assert ours.stdout.rpartition(" ")[0] == plain.stdout.rpartition(" ")[0] != ""
+    assert "rewrote 1 of 1" in ours.stderr

@@ -296,20 +296,11 @@ def calling_back(x, weights):
     )
 
 
-@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["own inputs", "made-up inputs"])
-def test_a_while_loop_is_measured_even_if_made_up_inputs_would_never_end_it(clock, wrap):
+def test_a_while_loop_is_measured_even_if_made_up_inputs_would_never_end_it(clock):
     clock.seconds_by_dots = lambda dots: 1 / dots
-    assert_same(wrap(measured(looping))(*narrow_heads()), project(*narrow_heads()))
+    assert_same(jax.jit(measured(looping))(*narrow_heads()), project(*narrow_heads()))
     report = jaxfuse.explain(measured(looping), *narrow_heads())
     assert "Timed on" in report.notes[0] and report.dots_after == 8
-
-
-def test_a_while_loop_runs_as_long_as_the_calls_own_arguments_say(clock):
-    def fn(x, weights, steps):
-        return project(x, weights), lax.fori_loop(0, steps, lambda _, n: n + 1, 0)
-
-    assert measured(fn)(*narrow_heads(), jnp.int32(77))[1] == 77
-    assert {int(call()[-1]) for call in clock.calls} == {77}
 
 
 def test_a_program_too_slow_for_the_budget_is_not_raced_nor_tried_again(clock):

@@ -114,7 +114,7 @@ def test_a_cure_is_shown_with_no_estimate():
 
     x, w = random((8, 512), (512, 512))
     report = jaxfuse.explain(fn, x, w, None)
-    assert report.groups[0].estimate is None and "speed-up: not estimated" in str(report)
+    assert report.groups[0].estimate is None and "speed-up" not in str(report)
     assert "speed-up: over" in str(jaxfuse.explain(fn, x, w, shapes(1024, 512, 2, 2, 2)))
 
 
@@ -191,3 +191,21 @@ def test_the_profile_names_the_operation_and_the_line():
     shares = [entry.share for entry in result.profile]
     assert shares == sorted(shares, reverse=True) and sum(shares) == pytest.approx(1)
     assert "dot_general" in str(result) and "<svg" in result._repr_html_()
+
+
+def test_only_inference_is_told_to_pack():
+    def layer(weights, x):
+        return sum(jnp.tanh(x @ w).sum() for w in weights)
+
+    args = [jnp.ones((512, 512))] * 3, jnp.ones((1, 512))
+    assert "prepack" in str(jaxfuse.explain(layer, *args))
+    for step in jax.grad(layer), jax.grad(jax.jit(layer)):
+        assert "prepack" not in str(jaxfuse.explain(step, *args))
+
+
+def test_a_plan_that_packs_nothing_claims_nothing():
+    def heads(bias, x, weights):
+        return [x @ w + bias for w in weights]
+
+    plan = jaxfuse.prepack(heads, jnp.ones(2), jnp.ones((512, 256)), [jnp.ones((256, 2))] * 12)
+    assert "rearranges 0 of" in str(plan) and "merged" not in str(plan)

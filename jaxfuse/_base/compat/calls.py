@@ -17,7 +17,8 @@ Answer = tuple[Any, Any, bool]
 def intercepted(jitted: Any, answer: Callable[..., Answer]) -> Any:
     """A copy of `jitted` that asks `answer`. Copies for one function share what it has answered."""
     state = jitted.__getstate__()
-    copy = type(jitted).__new__(type(jitted))
+    kind: Any = type(jitted)
+    copy = kind.__new__(kind)
     own = {
         "cache_miss": _Asking(answer, state["cache_miss"]),
         "cache": _cache(type(state["cache"])),
@@ -73,7 +74,7 @@ class _Counted:
     pass
 
 
-def _count(count: Callable[[], None], children: Any) -> Any:
+def _count(count: Any, children: Any) -> Any:
     count()
     return children[0]
 

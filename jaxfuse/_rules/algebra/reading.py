@@ -253,7 +253,8 @@ class Reader:
                     place = [x is node.content for x in operands].index(True)
                     return Given(place, labels(node.indices))
                 case "mapped":
-                    return Mapped(*node.content, children)
+                    primitive, params, types = node.content
+                    return Mapped(primitive, params, types, children)
                 case "rows":
                     return Rows(children[0], children[1], *node.content)
                 case "sum":

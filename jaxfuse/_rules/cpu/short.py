@@ -85,7 +85,7 @@ def _written_out(
 ) -> jax.Array:
     others = [x for x in labels if x != label]
     # A dot's result has its own order, and a sum's operand has one already.
-    names = others if len(total.factors) > 1 else formula.labels_of(total.factors[0])
+    names = others if len(total.factors) > 1 else formula.labels_of(*total.factors)
     names = tuple(x for x in dict.fromkeys([*names, *total.summed]) if x != label)
 
     def term(place: int | jax.Array) -> jax.Array:

@@ -58,7 +58,7 @@ def _bits(keys: jax.Array, *, width: int, sizes: tuple[int, ...], stores: bool) 
     data = jax.random.key_data(keys)
     graph = Loader(Options()).as_written(compat.trace_closed(draw, [jax.typeof(data)]))
     jaxpr = graph.to_jaxpr()
-    values = {jaxpr.invars[0]: data}
+    values: dict[Any, Any] = {jaxpr.invars[0]: data}
     for eqn in jaxpr.eqns:
         operands = [values[x] if isinstance(x, Var) else x.val for x in eqn.invars]
         is_hash = eqn.primitive is threefry2x32_p
