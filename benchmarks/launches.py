@@ -121,7 +121,7 @@ def main() -> None:
         own = [rows[name] for name in members if name in rows]
         if ratios := [row["jit"]["launches"] / row["auto"]["launches"] for row in own]:
             mean = statistics.geometric_mean(ratios)
-            print(f"{suite:10}{mean:.2f}x fewer launches, worst {min(ratios):.2f}x")
+            print(f"{suite:13}{mean:.2f}x fewer launches, worst {min(ratios):.2f}x")
 
 
 if __name__ == "__main__":

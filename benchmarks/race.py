@@ -107,7 +107,7 @@ def show(workload: str, row: dict[str, Any], names: list[str]) -> None:
         memory = "-" if found["temp_mib"] is None else f"{found['temp_mib']:.0f}M"
         return f"{'=' * found['as_written']}{speed} {found['compile_s']:4.1f}s {memory:>4}"
 
-    print(f"{workload:25}" + "".join(f"{cell(name):>21}" for name in ["jit", *names]), flush=True)
+    print(f"{workload:30}" + "".join(f"{cell(name):>21}" for name in ["jit", *names]), flush=True)
 
 
 def kept(name: str, cell: Any) -> Any:
@@ -157,7 +157,7 @@ def main() -> None:
         results = earlier
     print(f"JAX {results['jax']} on {results['device']}. Each cell: speed-up, first call,")
     print("temporary memory. '=' marks a program that is left exactly as written.")
-    print(f"{'':25}" + "".join(f"{name:>21}" for name in ["jit", *names]))
+    print(f"{'':30}" + "".join(f"{name:>21}" for name in ["jit", *names]))
     for workload in chosen:
         row = measure(workload, names, options.runs, options.rounds)
         show(workload, row, names)
@@ -168,7 +168,7 @@ def main() -> None:
     timed = [name for name in names if name not in ("relax", "read")]
     for suite, name, count, mean, worst, least in summary(results["workloads"], timed):
         print(
-            f"{suite:10}{name:8}{count:3} workloads, mean {mean:.2f}x, worst {least:.2f}x ({worst})"
+            f"{suite:13}{name:8}{count:3} workloads, mean {mean:.2f}x, worst {least:.2f}x ({worst})"
         )
 
 

@@ -228,8 +228,9 @@ def formulas(rng: Sizes) -> Work:
     ids, root = np.random.default_rng(0).integers(n, size=m), math.isqrt(k)
 
     def complex_product(x: Any, w: Any) -> Any:
+        dtype = x.dtype
         x, w = (lax.complex(v, v * v) for v in (x.astype("float32"), w.astype("float32")))
-        return jnp.abs(x @ w)
+        return jnp.abs(x @ w).astype(dtype)
 
     fn, x, w = rng.choice(
         [

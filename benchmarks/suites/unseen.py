@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,9 +36,17 @@ def vit_train() -> Workload:
     return classifier(model, normal(16, 3, 32, 32), labels(16, below=10))
 
 
+class _WithOldClip:
+    def __getattr__(self, name: str) -> Any:
+        return (lambda x, a_max: jnp.minimum(x, a_max)) if name == "clip" else getattr(jnp, name)
+
+
 def t5_train() -> Workload:
     from transformers import FlaxT5ForConditionalGeneration, T5Config
+    from transformers.models.t5 import modeling_flax_t5
 
+    # This model calls `clip` by a keyword that JAX has since renamed.
+    modeling_flax_t5.jnp = _WithOldClip()
     config = T5Config(8000, 256, 64, 1024, 2, num_heads=4)
     model = FlaxT5ForConditionalGeneration(config, _do_init=False)
 

@@ -51,14 +51,12 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
         return None
     conv = Convolution.of(eqn)
     is_gradient = conv.has_groups_of_rows
-    if conv.groups == 1:
-        is_gradient = conv.count("result") < conv.count("window")
     channels = max(conv.filters, conv.rows if is_gradient else conv.channels)
     if channels > (MOST_CHANNELS if conv.groups > 1 else 1):
         return None
-    # On one channel, XLA's kernel is only slow where it slides a window.
-    sizes = conv.count("window"), conv.count("result")
-    if conv.groups == 1 and (1 in sizes or conv.multiplications < paths.LEAST_MULTIPLICATIONS):
+    # On one channel, XLA's kernel is only slow where it slides a small window over an image.
+    slides = 1 < conv.count("window") <= conv.count("result")
+    if conv.groups == 1 and (not slides or conv.multiplications < paths.LEAST_MULTIPLICATIONS):
         return None
     names = "dimension_numbers", "window_strides", "padding", "lhs_dilation", "rhs_dilation"
     numbers, strides, padding, lhs_dilation, rhs_dilation = (eqn.params[name] for name in names)

@@ -82,6 +82,9 @@ def _in_xla(conv: Convolution) -> float:
     is_plain = conv.groups * conv.count("stride") * conv.count("dilation") == 1
     if conv.has_holes and is_plain and conv.filters >= TILE:
         return 0
+    # For one filter, it reads whole vectors of channels in place.
+    if rank == 2 and conv.filters == 1 and conv.channels >= 2 * TILE and not conv.has_holes:
+        return 0
     # It gathers windows in half our time. A kernel's gradient then needs a transpose.
     results = conv.count("result") * conv.pairs // conv.channels
     is_turned = conv.names[2][-2:] == (ROW, FILTER) and conv.rows > 1
@@ -108,7 +111,11 @@ def _choices(conv: Convolution, may_loop: bool) -> Iterator[Choice]:
     yield Choice(time, forms.by_overlapping_sums, False, copied, (GROUP, ROW, FILTER))
     is_plain = len(conv.axes) == 2 and not conv.has_groups_of_rows and conv.count("window") > 1
     is_plain &= paths.has_a_kernel(conv._replace(groups=1)) and not conv.has_holes
-    if is_plain and 1 < conv.groups <= forms.MOST_SLICES and conv.filters >= TILE:
+    if (
+        is_plain
+        and 1 < conv.groups <= forms.MOST_SLICES
+        and min(conv.channels, conv.filters) >= TILE
+    ):
         yield Choice(_by_patches(conv).time - 1, forms.by_groups, conv.meets_padding)
     if may_loop and conv.channels == conv.filters == 1:
         yield Choice(FUSED * conv.multiplications, forms.by_shifts, conv.meets_padding)
