@@ -3,6 +3,7 @@
 python -m benchmarks.publish [FILE]
 """
 
+import itertools
 import json
 import re
 import statistics
@@ -15,7 +16,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 
 from benchmarks import saved
-from benchmarks.race import speedup, summary
+from benchmarks.race import speedup
 from benchmarks.saved import Results
 from benchmarks.suites import SUITES
 from benchmarks.variants import NAMES
@@ -24,6 +25,7 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 TITLES = {name: name.replace("_", " ") for name in NAMES if name != "relax"}
 TITLES |= {"enzyme": "Enzyme-JAX", "torch": "PyTorch", "packed": "prepack", "auto": "decorator"}
+MEANS = {"geometric mean": statistics.geometric_mean, "median": statistics.median}
 Row = dict[str, Any]
 Columns = dict[str, Callable[[Row], str]]
 
@@ -49,11 +51,35 @@ def each(key: str, form: str, row: Row) -> str:
 
 
 def means_table(results: Results) -> str:
-    found = summary(results["workloads"], [name for name in TITLES if name != "by_hand"])
-    cells = {(suite, name): f"{mean:.2f} / {least:.2f}" for suite, name, _, mean, _, least in found}
+    rows, cells = results["workloads"], {}
+    for (suite, members), name in itertools.product(SUITES.items(), TITLES):
+        found = [x for w in members if w in rows and (x := speedup(rows[w], name))]
+        if found and name != "by_hand":
+            cells[suite, name] = " / ".join(f"{of(found):.2f}" for of in (*MEANS.values(), min))
     suites, names = (dict.fromkeys(keys) for keys in zip(*cells))
     lines = ([suite, *(cells.get((suite, name), "") for name in names)] for suite in suites)
-    return caption(results) + table(["mean / worst", *map(TITLES.__getitem__, names)], lines)
+    return caption(results) + table(["suite", *map(TITLES.__getitem__, names)], lines)
+
+
+def processes_table(results: Results, *others: Results) -> str:
+    """Later results add their own columns for jaxfuse."""
+    rows, ours = results["workloads"], {"rewrites": "rewrites", "command": "command"}
+    titles = ours | {"eager": "PyTorch", "compiled": "torch.compile"}
+    columns = {title: (rows, name) for name, title in titles.items()}
+    for other in others:
+        columns |= {f"{x}, JAX {other['jax']}": (other["workloads"], x) for x in ours}
+    found = [
+        {w: own[w][name]["speedup"] for w in own if name in own[w]}
+        for own, name in columns.values()
+    ]
+    lines = [
+        [f"`{w}`", f"{row['python']['ms']:.0f}", *(f"{x[w]:.2f}" if w in x else "" for x in found)]
+        for w, row in rows.items()
+    ]
+    for title, mean in MEANS.items():
+        means = (f"**{mean(x.values()):.2f}**" if len(x) == len(rows) else "" for x in found)
+        lines.append([f"**{title}**", "", *means])
+    return caption(results) + table(["workload", "python, ms", *columns], lines)
 
 
 def race_table(results: Results) -> str:
@@ -94,34 +120,52 @@ def launches_table(results: Results) -> str:
     return caption(results) + "\n\n".join(tables)
 
 
-def audits_table() -> str:
-    audits = list(map(json.loads, (HERE / "results" / "audits.jsonl").read_text().splitlines()))
+def lines_table(name: str) -> str:
+    """Of a file with one summary on each line."""
+    found = list(map(json.loads, (HERE / "results" / name).read_text().splitlines()))
+    keys = [key for key in found[0] if key not in ("jax", "device")]
     lines = (
-        [", ".join(x) or "none" if isinstance(x, list) else str(x) for x in audit.values()]
-        for audit in audits
+        [
+            ", ".join(x) or "none" if isinstance(x, list) else str(x)
+            for x in map(own.get, ["jax", *keys])
+        ]
+        for own in found
     )
-    return table(["JAX", *list(audits[0])[1:]], lines)
+    devices = " and ".join(dict.fromkeys(own["device"] for own in found))
+    return f"On {devices}.\n\n" + table(["JAX", *keys], lines)
 
 
 def chart(results: Results) -> None:
     rows = results["workloads"]
-    ours = {name: speedup(rows[name], "auto") or 1.0 for name in SUITES["libraries"]}
-    order = sorted(ours, key=ours.__getitem__)
-    figure, axes = plt.subplots(figsize=(8, 4.8), layout="constrained")
-    bars = axes.barh(order, [ours[name] - 1 for name in order], left=1, color="#9cc3e6")
-    axes.bar_label(bars, [f"{ours[name]:.2f}x" for name in order], padding=3)
+    order = sorted(rows, key=lambda name: rows[name]["command"]["speedup"])
+    figure, axes = plt.subplots(figsize=(8, 5.4), layout="constrained")
+    kinds = [
+        ("command", "with the allocator", "#2f6fae", 0.2),
+        ("rewrites", "rewrites alone", "#9cc3e6", -0.2),
+    ]
+    for kind, label, colour, shift in kinds:
+        gains, places = [rows[name][kind]["speedup"] for name in order], range(len(order))
+        bars = axes.barh(
+            [y + shift for y in places], [x - 1 for x in gains], 0.4, 1, color=colour, label=label
+        )
+        axes.bar_label(bars, [f"{x:.2f}x" for x in gains], padding=3, fontsize=8)
+    axes.set_yticks(range(len(order)), order)
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_xscale("log", base=2)
-    axes.set_xlim(0.75, 1.4 * max(ours.values()))
+    axes.set_xlim(0.8, 1.3 * rows[order[-1]]["command"]["speedup"])
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel(f"Speed-up over jax.jit, with the decorator alone (JAX {results['jax']})")
+    axes.set_xlabel(
+        f"Speed-up of python -m jaxfuse over python (JAX {results['jax']}, two CPU cores)"
+    )
     axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
     figure.savefig(DOCS / "speedups.png", dpi=110)
 
 
 TABLES = {
     "means": means_table,
     "race": race_table,
+    "processes": processes_table,
     "bounds": bounds_table,
     "launches": launches_table,
 }
@@ -134,7 +178,7 @@ def read(name: str) -> Results:
 def filled(marker: re.Match[str]) -> str:
     """A page asks for a table by `<!-- KIND FILE -->`, and the table runs to `<!-- end -->`."""
     kind, *names = marker[1].split()
-    text = TABLES[kind](read(*names)) if names else audits_table()
+    text = lines_table(*names) if kind == "lines" else TABLES[kind](*map(read, names))
     return f"<!-- {marker[1]} -->\n{text}\n<!-- end -->"
 
 
@@ -147,7 +191,7 @@ def main() -> None:
         page.write_text(
             re.sub(r"<!-- (.*?) -->.*?<!-- end -->", filled, page.read_text(), flags=re.S)
         )
-    chart(read("newest.jsonl"))
+    chart(read("processes_newest.jsonl"))
 
 
 if __name__ == "__main__":

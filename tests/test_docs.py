@@ -1,9 +1,15 @@
 """The manual's examples run."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import jax
+import jaxfuse
 import pytest
+from checks import assert_same
 from jaxfuse._choose.planner import Planner
 from optional_nnx import Missing, nnx
 
@@ -40,3 +46,29 @@ def test_the_examples_run_and_merge(page, tmp_path, monkeypatch, capsys):
         r"Dots: (\d+) as written, (\d+) after", capsys.readouterr().out
     ).groups()
     assert int(after) < int(before)
+
+
+def test_the_example_of_enable_gives_a_verdict():
+    script = "\n".join(blocks_of("docs/command.md"))
+    assert "Verdict: the rewrites" in subprocess.check_output(
+        [sys.executable, "-c", script], text=True
+    )
+
+
+def test_the_recipes_for_loops_are_rewritten_and_keep_their_values():
+    names = {}
+    blocks = blocks_of("docs/recipes.md")
+    exec("\n".join([blocks[0], *(x for x in blocks if re.search("diffrax|rollout", x))]), names)
+    weights, x = [w + 0.01 for w in names["policy"]], names["x"]
+    for step, states in (names["solve"], x.reshape(-1, 32)), (names["improve"], x[0]):
+        assert any(group.merged for group in jaxfuse.explain(step, weights, states).groups)
+        assert_same(step(weights, states), jax.jit(step.__wrapped__)(weights, states))
+
+
+def test_a_second_process_finds_the_rewritten_program_in_jaxs_cache(tmp_path):
+    script = "\n".join(blocks_of("README.md")).partition("print(")[0] + "predict(heads, x)"
+    env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", script], env=env, check=True)
+    assert len(list(tmp_path.glob("jit_predict*cache"))) == 1

@@ -46,7 +46,7 @@ def combine_parallel(
     buckets: Buckets | None = None,
     time_budget: float = 30.0,
 ) -> Any:
-    """Return the same function, with its parallel dots merged where that pays.
+    """Return the same function, with its dots, convolutions and loops in faster forms.
 
     A function from `jax.jit`, `nnx.jit` or `equinox.filter_jit` stays one, with the same options.
     Any other is compiled as by `jax.jit`, with every argument that is not an array static. It is

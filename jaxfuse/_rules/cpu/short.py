@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import Shape, aval, name_of
+from jaxfuse._base.compat import Shape, aval, name_of, xla_cpu
 from jaxfuse._choose.prices import TILE
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction
@@ -55,6 +55,10 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
     is_last = all(
         user is None or name_of(user) == "transpose" for user in graph.users[eqn.outvars[0]]
     )
+    # Where storing takes a call, that may cost more than one plain product with a vector.
+    is_plain = is_dot and not (is_looked_up or eqn.params["dimension_numbers"][1][0])
+    if is_plain and xla_cpu.FUSES_ACROSS_BARRIERS and not is_last:
+        return None
     settings |= {"stores": not is_last, "may_loop": can_splice(graph, eqn.invars)}
     return Match(_written_out, *found.operands, **settings, label=label)
 

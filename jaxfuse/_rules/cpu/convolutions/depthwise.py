@@ -43,6 +43,7 @@ class Geometry(NamedTuple):
     dtype: Any
     # Or else XLA would compute the image again for each shift.
     stores_the_image: bool
+    masks_the_padding: bool
 
 
 def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
@@ -62,7 +63,9 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
     numbers, strides, padding, lhs_dilation, rhs_dilation = (eqn.params[name] for name in names)
     result = shape(op.result), aval(op.result).dtype
     steps = strides, padding, lhs_dilation, rhs_dilation
-    geometry = Geometry(numbers, *steps, conv.groups, *result, is_fusable(graph, eqn.invars[0]))
+    stores = is_fusable(graph, eqn.invars[0])
+    masks = conv.groups > 1 or paths.may_skip_padding(graph, eqn)
+    geometry = Geometry(numbers, *steps, conv.groups, *result, stores, masks)
     if is_gradient:
         form, sizes = _kernel_gradient, with_item(shape(op.result), numbers.out_spec[1])
     else:
@@ -148,7 +151,8 @@ def _windows(
             bounds = start, start + (size - 1) * stride + 1, stride
             low, _, holes = pads[axis]
             is_inside = not holes and start >= low and bounds[1] <= low + x.shape[axis]
-            masks = [] if is_inside else [lax.slice_in_dim(real, *bounds)]
+            is_masked = geometry.masks_the_padding and not is_inside
+            masks = [lax.slice_in_dim(real, *bounds)] if is_masked else []
             own.append((bounds, [_spread(mask, axis, window, x) for mask in masks]))
         choices.append(own)
     for choice in itertools.product(*choices):
