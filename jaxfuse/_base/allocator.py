@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib.metadata
 import importlib.util
+import io
 import mmap
 import os
 import platform
@@ -23,6 +24,7 @@ SPARE_SHARE, SPARE_BYTES, LOOK_SECONDS = 0.15, 96 * 2**20, 0.01
 # A call that maps less than this afresh has little to gain.
 NOTICEABLE_BYTES = 2**23
 
+_SIZES = "/proc/self/statm"
 _keeper: object | None = None
 
 
@@ -30,6 +32,8 @@ def obstacle() -> str | None:
     """Why the allocator is not ours to set."""
     if platform.system() != "Linux" or platform.libc_ver()[0] != "glibc":
         return "it is not glibc's"
+    if not os.path.exists(_SIZES):
+        return "the process's size cannot be read, to bound its peak"
     addresses = {ctypes.cast(x.malloc, ctypes.c_void_p).value for x in (ctypes.CDLL(None), _libc())}
     if len(addresses) > 1:
         return "this process has its own"
@@ -97,7 +101,7 @@ def _bound_the_peak(keeper: object) -> None:
 
 
 def _resident_bytes() -> int:
-    with open("/proc/self/statm", "rb", buffering=0) as file:
+    with io.FileIO(_SIZES) as file:
         _, resident, of_files, *_ = file.read().split()
     return (int(resident) - int(of_files)) * mmap.PAGESIZE
 

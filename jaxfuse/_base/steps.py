@@ -56,6 +56,7 @@ class Watch:
     most_calls: int | None = None
     end: Callable[[], None] = lambda: None
     steps: list[Step] = field(default_factory=list)
+    shares_one_arena: bool = False
     has_set_allocator: bool = False
     began: float = field(default_factory=time.perf_counter)
     ended: float | None = None

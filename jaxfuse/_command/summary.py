@@ -96,7 +96,11 @@ def _gain_cells(step: Step) -> list[str]:
     low, middle, high = gain.speedup
     paid = f"at call {gain.paid_back}" if gain.is_clear else "never" if high < 1 else "unclear"
     added = display.duration(gain.added) if gain.added > 0 else "none"
-    return [f"{middle:.2f}x\n({max(low, 0):.2f} to {high:.2f})", added, paid]
+    lines = [f"{middle:.2f}x", f"({max(low, 0):.2f} to {high:.2f})"]
+    if ratio := verdict.allocator_gain(step):
+        parts = f"allocator {ratio:.2f}x", f"rewrites {lines[0]}", lines[1]
+        lines = [f"{ratio * middle:.2f}x in all:", *parts]
+    return ["\n".join(lines), added, paid]
 
 
 def _remarks(steps: Sequence[Step]) -> Iterator[str]:
@@ -116,12 +120,18 @@ def _remarks(steps: Sequence[Step]) -> Iterator[str]:
 
 
 def _on_the_allocator(watch: Watch, steps: Sequence[Step]) -> str:
+    if watch.shares_one_arena and not watch.has_set_allocator:
+        return (
+            "No step was seen to lose time to page faults, so the allocator keeps no memory. Its"
+            " threads still share one arena, which may cost a little: --no-allocator, or"
+            " enable(allocator=False), avoids that."
+        )
     if not watch.has_set_allocator:
         cause = watch.allocator_obstacle or "no step was seen to lose time to page faults"
         return f"The allocator was left as it is, since {cause}."
     words = ["glibc's allocator was set to keep freed memory, which saves page faults."]
     for step in steps:
-        if ratio := verdict.allocator_gain(step):
+        if not verdict.gain(step) and (ratio := verdict.allocator_gain(step)):
             words.append(f"Apart from any rewrite, that made {step.name} {ratio:.2f}x as fast.")
     return " ".join(words)
 
@@ -156,11 +166,20 @@ def _on_the_rewrites(steps: Sequence[Step]) -> str:
     saved = sum(step.calls * gain.saved for step, gain in clear.items())
     added = sum(gain.added for gain in gains.values())
     after = sum(_without_its_race(step, clear.get(step)) for step in steps)
-    cost = f"adds {display.duration(added)} of compilation" if added > 0 else "compiles no slower"
+    cost = f"adds {display.duration(added)} of compilation" if added > 0 else "adds no compilation"
+    ours, both = 1 + saved / after, ""
+    if any(map(verdict.allocator_gain, steps)):
+        before = sum(_as_under_python(step, clear.get(step)) for step in steps)
+        both = f" With the allocator, they are {before / after:.2f}x as fast as under plain JAX."
     return (
-        f"Verdict: the rewrites make these steps {1 + saved / after:.2f}x as fast in all, which"
-        f" saves {display.duration(saved)} in this many calls, and {cost}."
+        f"Verdict: the rewrites make these steps {ours:.2f}x as fast, which saves"
+        f" {display.duration(saved)} in this many calls, and {cost}.{both}"
     )
+
+
+def _as_under_python(step: Step, gain: verdict.Gain | None) -> float:
+    plain = _without_its_race(step, gain) * (gain.speedup.middle if gain else 1)
+    return plain * (verdict.allocator_gain(step) or 1)
 
 
 def _without_its_race(step: Step, gain: verdict.Gain | None) -> float:

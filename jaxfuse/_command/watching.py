@@ -54,6 +54,7 @@ def enable(
     # As early as can be: before XLA's threads start, and before any settings of the script's own.
     if watch.may_set_allocator and glibc.is_sure_of_a_cpu():
         glibc.share_one_arena()
+        watch.shares_one_arena = True
         watch.runs_on("cpu", is_timed=compare)
     _latest = watch, Everywhere(dataclasses.replace(options, watch=watch))
 

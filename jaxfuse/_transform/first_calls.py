@@ -13,13 +13,14 @@ from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import jax
-from jaxfuse._base import allocator, failure, ratios, timing
+from jaxfuse._base import allocator, compat, failure, ratios, timing
 from jaxfuse._base.compat import calls
 from jaxfuse._base.jitted import INLINE, jit, options_of_jit
 from jaxfuse._base.options import Options
 from jaxfuse._base.steps import WRITTEN, Step
 from jaxfuse._engine import heat, memory_check, profiling, race, trial
 from jaxfuse._engine.heat import Heat
+from jaxfuse._graph.primitives import is_contraction
 
 # Calls that show how long a program takes. A race has at least as many rounds, if it has the time.
 SAMPLES, MOST_ROUNDS = 5, 20
@@ -52,8 +53,9 @@ class FirstCalls:
         self._lock = threading.Lock()
         start = time.perf_counter()
         # Apart from the heat, which is not for whatever the user's code compiles on the way.
-        traced = jitted.trace(*call.args, **call.kwargs)
-        is_measured = options.policy == "measure" and trial.needs_real_inputs(traced.jaxpr.jaxpr)
+        jaxpr = compat.opened(jitted.trace(*call.args, **call.kwargs).jaxpr)
+        self.has_dots = compat.contains(jaxpr, is_contraction)
+        is_measured = options.policy == "measure" and trial.needs_real_inputs(jaxpr)
         self._first = Heat(options, options.compares or is_measured)
         step.preparing += time.perf_counter() - start
         if self._first.is_racing:
@@ -73,9 +75,7 @@ class FirstCalls:
         with self._running(self.step.winner) as program:
             if self._turn or not may_hand_over:
                 return calls.asking_again(program(*call.args, **call.kwargs))
-            # To JAX this is a new trace, though the program has run before.
-            with jax.no_tracing(False) if self.step.timed else contextlib.nullcontext():
-                return calls.passed_on(program, call.args, call.kwargs)
+            return calls.passed_on(program, call.args, call.kwargs)
 
     def _schedule(self) -> Generator[_Turn]:
         """Each turn is one call. So a step that is called twice compiles no rival."""
@@ -194,7 +194,9 @@ class FirstCalls:
     def _running(self, name: str) -> Generator[Any]:
         """JAX lowers a program again when its arguments are placed in another way."""
         its = dataclasses.replace(self._first, entrant=name, report=None, programs={})
-        with heat.running(its):
+        # JAX takes a rival's first call, and the handing over, for a new trace.
+        is_warm = jax.no_tracing(False) if self.step.timed else contextlib.nullcontext()
+        with heat.running(its), is_warm:
             yield self._programs.get(name, self._jitted)
         self._note(name, its)
 

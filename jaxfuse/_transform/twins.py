@@ -130,7 +130,8 @@ def with_calls_seen(jitted: Any, options: Options, known: dict[Hashable, Any] | 
     if calls.is_intercepted(jitted):
         return jitted
     key = options, calls.key_of_options(jitted), *map(options_of_jit(jitted)[1].get, _STATIC)
-    return ({} if known is None else known).setdefault(key, Watched(jitted, options)).copy()
+    known = {} if known is None else known
+    return (known.get(key) or known.setdefault(key, Watched(jitted, options))).copy()
 
 
 def _clear_caches(jitted: Any, clear_its_own: Callable[[], None]) -> None:

@@ -57,7 +57,7 @@ class Watched:
         if watch.most_calls is not None and self._calls >= watch.most_calls:
             watch.end()
         answer = first.answer(call, may_hand_over=watch.most_calls is None)
-        self._calls += any(report.dots_before for report in first.step.reports.values())
+        self._calls += first.has_dots
         _count(first.step)
         return calls.counting(answer, functools.partial(_count, first.step))
 

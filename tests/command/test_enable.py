@@ -80,7 +80,7 @@ def test_steps_are_ranked_by_all_their_calls_which_are_counted_without_python(ca
 @pytest.mark.parametrize(
     ("ours", "winner", "words"),
     [
-        (0.004, ESTIMATED, r"2\.50x 120 ms at call 2[01] .* steps 2\.50x as fast in all"),
+        (0.004, ESTIMATED, r"2\.50x 120 ms at call 2[01] .* steps 2\.50x as fast"),
         (0.02, WRITTEN, r"0\.50x 120 ms never .* went on as written.* no clear gain"),
     ],
 )
@@ -95,6 +95,17 @@ def test_programs_take_turns_and_the_faster_goes_on(call_times, ours, winner, wo
     assert (noted.winner, noted.calls, len(noted.times[WRITTEN])) == (winner, 60, 5)
     assert [report.dots_after for report in noted.reports.values()] == [1, 12]
     assert re.search(words, text()) and "agree" not in text()
+
+
+def test_the_allocators_gain_is_told_apart(call_times):
+    call_times.update({ESTIMATED: 0.004, WRITTEN: 0.01})
+    enable(compare=True)
+    step = jax.jit(predict)
+    for _ in range(30):
+        step(*ARGS)
+    watching.latest().steps[0].unkept = [0.02] * 5
+    assert re.search(r"5\.00x in all: .*allocator 2\.00x rewrites 2\.50x", text())
+    assert re.search(r"steps 2\.50x as fast.* With the allocator, they are 5\.00x", text())
 
 
 def test_each_call_runs_once_on_its_own_arguments_and_is_traced_once():
@@ -132,6 +143,16 @@ def test_an_error_in_a_race_is_the_calls_own():
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             assert "bad batch" in str(error) and not index % 3
     assert len(seen) == 20
+
+
+def test_a_race_is_no_new_trace():
+    enable(compare=True)
+    step = jax.jit(predict)
+    expected = step(*ARGS)
+    with jax.no_tracing():
+        results = [step(*ARGS) for _ in range(50)]
+    assert_same(results[-1], expected)
+    assert "Verdict: the rewrites" in text()
 
 
 def test_threads_may_share_a_step():

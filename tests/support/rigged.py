@@ -29,7 +29,7 @@ from jaxfuse._rules.cpu import (
     widening,
 )
 from jaxfuse._rules.cpu.convolutions import paths
-from jaxfuse._rules.loops import blocks, last
+from jaxfuse._rules.loops import blocks, in_step, last
 from jaxfuse._rules.merge import shared
 from jaxfuse._transform import wrappers
 
@@ -87,6 +87,7 @@ def every_rewrite_wins():
         mock.patch.multiple(complex_rule, COPY=2),
         mock.patch.multiple(contract, LEAST_ENTRIES=8, LEAST_SAVING=0.25),
         mock.patch.multiple(flatten, LEAST_ENTRIES=8),
+        mock.patch.multiple(in_step, FUSED_ENTRIES=0),
         mock.patch.multiple(last, LEAST_ENTRIES=1),
         mock.patch.multiple(paths, LEAST_MULTIPLICATIONS=200),
         mock.patch.multiple(pooling, LEAST_ENTRIES=1),

@@ -7,6 +7,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom
+from jaxfuse._choose.estimate import FUSED_ENTRIES
 from jaxfuse._choose.planner import Planner
 from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder
@@ -20,10 +21,16 @@ def apply(graph: Graph, planner: Planner) -> None:
     def merge(_: Hashable, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
         return planner.merge(graph, "loops", ready, functools.partial(_propose, graph, planner))
 
+    def is_worth_joining(eqn: JaxprEqn) -> bool:
+        """XLA:CPU makes one kernel of a whole loop of tiny arrays, but not of several joined."""
+        is_fused = planner.is_cpu and not planner.options.forced and is_contraction(eqn)
+        sizes = (planner.entries(x) for x in eqn.invars)
+        return max(sizes) > FUSED_ENTRIES if is_fused else is_contraction(eqn)
+
     keys = [
         (eqn, (eqn.params["length"], eqn.params["unroll"], eqn.ctx))
         for eqn in graph.of_kind(["scan"])
-        if is_plain_scan(eqn) and compat.contains(eqn.params["jaxpr"], is_contraction)
+        if is_plain_scan(eqn) and compat.contains(eqn.params["jaxpr"], is_worth_joining)
     ]
     if buckets := buckets_by_key(keys, merge):
         sweep(graph, lambda eqn: buckets.get(eqn, ()))

@@ -10,6 +10,7 @@ from checks import assert_same, check_lowered, count_in_loops, fuse, random
 from counting import count_dots, count_lowered, dots_in
 from flax import linen as nn
 from jax import lax
+from rule_cases import rules_used
 
 
 def rnn(weights, h, xs, wrap=lambda step: step, **options):
@@ -162,3 +163,13 @@ def test_a_constant_half_of_a_joined_input_stays_right():
         return lax.scan(step, h, length=3)[0]
 
     assert dots_per_step(fn, *random((6, 3), (3, 3))) == 1
+
+
+@pytest.mark.parametrize(("platform", "loops"), [("cpu", False), ("gpu", True)])
+def test_loops_of_tiny_arrays_stay_apart_on_a_cpu(platform, loops):
+    def systems(xs, ws):
+        return [lax.fori_loop(0, 100, lambda _, x, w=w: jnp.cos(x @ w), x) for x, w in zip(xs, ws)]
+
+    fused, args = jaxfuse.combine_parallel(systems, platform=platform), random(*[[(5, 5)] * 6] * 2)
+    assert ("loops" in rules_used(fused, *args)) == loops
+    assert_same(fused(*args), systems(*args))

@@ -76,6 +76,9 @@ def _in_xla(conv: Convolution) -> float:
     if not paths.has_a_kernel(conv):
         return _in_a_plain_loop(conv)
     patches, rank, is_pointwise = _by_patches(conv), len(conv.axes), conv.count("window") == 1
+    # With its channels first, a dot would need the same transposes.
+    if is_pointwise and rank == 2 and conv.groups == 1 and conv.names[0][-1] != CHANNEL:
+        return 0
     if rank == 3 or (rank == 2 and (conv.groups > 1) != is_pointwise):
         return 2 * patches.time
     # It has a kernel of overlapping sums, for one group with no stride or dilation.
