@@ -93,6 +93,7 @@ def counts(step: Any, args: Any) -> dict[str, float]:
         "launches": totals["launches"],
         "moved_mib": totals["bytes"] / 2**20,
         "temp_mib": compiled.memory_analysis().temp_size_in_bytes / 2**20,
+        "mflop": compiled.cost_analysis().get("flops", 0) / 1e6,
         "xla_us": totals["xla_us"],
         "estimate_us": 1e6 * seconds,
     }

@@ -1,7 +1,6 @@
 """A `jax.jit` whose calls are seen: under `enable`, and under "measure"."""
 
 import contextlib
-import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -58,8 +57,8 @@ class Watched:
             watch.end()
         answer = first.answer(call, may_hand_over=watch.most_calls is None)
         self._calls += first.has_dots
-        _count(first.step)
-        return calls.counting(answer, functools.partial(_count, first.step))
+        first.step.calls += 1
+        return calls.counting(answer, first.step)
 
     def _read(self, args: Any, kwargs: Any) -> tuple[Hashable, Call] | None:
         """None for an argument that JAX cannot take. It has the words for that."""
@@ -73,7 +72,3 @@ class Watched:
             types = ((x.shape, x.dtype) for x in map(jax.typeof, leaves))
             return (*static, *named, tree, *types), Call(args, kwargs, leaves)
         return None
-
-
-def _count(step: Step) -> None:
-    step.calls += 1

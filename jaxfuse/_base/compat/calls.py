@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+from jaxfuse._base.steps import Step
 
 Answer = tuple[Any, Any, bool]
 
@@ -46,14 +47,14 @@ def passed_on(jitted: Any, args: Any, kwargs: Any) -> Answer:
     return jitted.__getstate__()["cache_miss"](*args, **kwargs)
 
 
-def counting(answer: Answer, count: Callable[[], None]) -> Answer:
-    """Later calls that run without Python call `count`, as they put their result together."""
+def counting(answer: Answer, step: Step) -> Answer:
+    """Later calls, on JAX's fast path, count themselves as they put their result together."""
     result, fast_path, forgets = answer
     if fast_path is None:
         return answer
     children = [fast_path.out_pytree_def]
     tree = jax.tree_util.PyTreeDef.from_node_data_and_children(
-        _registry_of(*children), (_Counted, count), children
+        _registry_of(*children), (_Counted, step), children
     )
     return result, fast_path._replace(out_pytree_def=tree), forgets
 
@@ -74,8 +75,8 @@ class _Counted:
     pass
 
 
-def _count(count: Any, children: Any) -> Any:
-    count()
+def _count(step: Any, children: Any) -> Any:
+    step.calls += 1
     return children[0]
 
 
