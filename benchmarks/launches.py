@@ -46,6 +46,10 @@ class Module:
                 inner = self._count(re.findall(r"(?:body|to_apply)=%([\w.-]+)", rest)[0])
                 runs = int(steps[1]) if steps else self.unknown_steps if operation == "while" else 1
                 total.update({k: v * runs for k, v in inner.items()})
+            elif operation == "conditional":
+                # The last is the one that a guard usually takes.
+                last = re.findall(r"%([\w.-]+)\}|true_computation=%([\w.-]+)", rest)[0]
+                total.update(self._count("".join(last)), launches=1)
             elif operation not in FREE and not operation.endswith("-done"):
                 estimates = re.findall(r'"exec_time_us":([\d.e+-]+)', rest)
                 moved = self._moved(name, operands, rest)
@@ -93,7 +97,6 @@ def counts(step: Any, args: Any) -> dict[str, float]:
         "launches": totals["launches"],
         "moved_mib": totals["bytes"] / 2**20,
         "temp_mib": compiled.memory_analysis().temp_size_in_bytes / 2**20,
-        "mflop": compiled.cost_analysis().get("flops", 0) / 1e6,
         "xla_us": totals["xla_us"],
         "estimate_us": 1e6 * seconds,
     }

@@ -113,7 +113,7 @@ def launches_table(results: Results) -> str:
             means.append([suite, str(len(own)), f"{mean:.2f}x", f"{min(ratios):.2f}x"])
     changed = {name: row for name, row in rows.items() if row["jit"] != row["auto"]}
     titles = {"launches": "launches", "moved_mib": "MiB moved", "temp_mib": "temporary MiB"}
-    titles |= {"mflop": "MFLOP", "xla_us": "XLA's estimate, µs", "estimate_us": "our estimate, µs"}
+    titles |= {"xla_us": "XLA's estimate, µs", "estimate_us": "our estimate, µs"}
     columns: Columns = {title: partial(each, key, ".0f") for key, title in titles.items()}
     header = ["suite", "workloads", "fewer launches, geometric mean", "worst"]
     tables = table(header, means), by_workload({"workloads": changed}, columns)

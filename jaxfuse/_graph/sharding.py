@@ -167,7 +167,8 @@ def axis_labels(graph: Graph, eqn: JaxprEqn) -> Labels | None:
     if not eqn.invars or not eqn.outvars:
         return None
     first, last = range(len(shapes[0])), range(len(shapes[-1]))
-    if name in SAME_AXES or name == "sharding_constraint":
+    is_one_barrier = name == "optimization_barrier" and len(eqn.invars) == 1
+    if name in SAME_AXES or name == "sharding_constraint" or is_one_barrier:
         return [range(len(shape)) for shape in shapes]
     if name in ("dynamic_slice", "dynamic_update_slice"):
         return [[a if n == shapes[0][a] else None for a, n in enumerate(s)] for s in shapes]

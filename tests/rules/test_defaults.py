@@ -56,7 +56,7 @@ CASES = {
     "hoist": (cell, [(256, 256), (64, 2, 256)]),
     "blocks": (cell, [(256, 256), (20_000, 2, 256)]),
     "recompute": (cases.gradient(cell), [(64, 64), (64, 32, 64)]),
-    "loops": (decays, [(8,), [(8, 8)] * 4]),
+    "loops": (decays, [(20,), [(20, 20)] * 4]),
     "unstack": (stacked_layers, [[(3, 256, 256)] * 2, (4, 256)]),
     "select": (cases.last_token, [(4, 64, 128), (128, 256), (256,)]),
     "regroup": (cases.chain, [(4, 384), (384, 384), (384, 384)]),

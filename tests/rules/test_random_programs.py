@@ -143,8 +143,10 @@ def test_the_programs_reach_every_rule():
     merged = set()
     for kind, seed in itertools.product({*programs.LEAVES, "rnn"}, range(2)):
         fn = functools.partial(programs.run, [programs.Step(kind, seed, ())])
-        # At these sizes, "short" takes most dots before another rule sees them.
-        for each, rules in itertools.product([fn, gradient(fn)], [None, set(RULES) - {"short"}]):
+        # At these sizes, these two take most dots before another rule sees them.
+        for each, rules in itertools.product(
+            [fn, gradient(fn)], [None, set(RULES) - {"short", "contract"}]
+        ):
             groups = jaxfuse.explain(
                 jaxfuse.combine_parallel(each, rules=rules), *programs.arguments()
             ).groups

@@ -11,6 +11,7 @@ from checks import assert_same, random
 from dropin import COLLECTIVE
 from jax import lax
 from jax.sharding import AxisType
+from jaxfuse._base.compat import xla_cpu
 from rule_cases import (
     CASES,
     SETTINGS,
@@ -59,7 +60,9 @@ def test_gradients_of_the_weights(name):
 
 # Their forms have a branch or a loop of their own, in which devices would wait for each other.
 UNSHARDED_ONLY = ("chain", "low rank", "narrow", "pieces", "slices", "indexed slices")
-UNSHARDED_ONLY += ("kronecker", "convolution")
+UNSHARDED_ONLY += ("kronecker", "convolution", *["pooling"] * xla_cpu.POOLING_MAY_DROP_NANS)
+# JAX cannot tell the explicit sharding of a lookup, nor before 0.11 that of some reshapes.
+NOT_EXPLICIT = ["one hot", *["repeat", "overlapping sums"] * (jax.__version_info__ < (0, 11))]
 
 
 @every_case
@@ -76,8 +79,7 @@ def test_a_sharded_batch_needs_no_more_communication(name, how):
         ours, plain = (jax.jit(each).lower(*args).compile() for each in (fused, fn))
         assert_same(ours(*args), plain(*args))
         assert len(COLLECTIVE.findall(ours.as_text())) <= len(COLLECTIVE.findall(plain.as_text()))
-        # JAX cannot tell the explicit sharding of a lookup.
-        is_left = name in UNSHARDED_ONLY or (name, how) == ("one hot", AxisType.Explicit)
+        is_left = name in UNSHARDED_ONLY or (how == AxisType.Explicit and name in NOT_EXPLICIT)
         assert is_left or rule in rules_used(fused, *args)
 
 

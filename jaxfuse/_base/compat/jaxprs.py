@@ -235,7 +235,9 @@ def trace_kind(trace: Any) -> str:
 
 
 def is_sharding_error(error: Exception) -> bool:
-    return type(error).__name__ == "ShardingTypeError"
+    """Before JAX 0.11, a reshape that cannot keep an explicit sharding may run off its axes."""
+    is_of_a_reshape = isinstance(error, IndexError) and jax.__version_info__ < (0, 11)
+    return is_of_a_reshape or type(error).__name__ == "ShardingTypeError"
 
 
 def symbols(dim: Dim) -> set[str]:

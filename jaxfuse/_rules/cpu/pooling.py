@@ -15,10 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import Shape, aval, name_of
+from jaxfuse._base.compat import Shape, aval, name_of, xla_cpu
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.splice import can_splice
 from jaxfuse._graph.storing import is_fusable, stored
+from jaxfuse._rules.cpu.convolutions.paths import if_finite
 from jaxfuse._rules.matching import Match
 
 OPERATIONS = ["reduce_window_max", "reduce_window_min", "select_and_scatter_add"]
@@ -54,7 +56,11 @@ def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
     result = shape(eqn.invars[0] if is_gradient else eqn.outvars[0])
     is_max = name_of(eqn) == "reduce_window_max" or params.get("select_prim") is lax.ge_p
     pool = Pool(window, strides, params["padding"], result, is_max, is_fusable(graph, x))
-    return Match(_gradient if is_gradient else _pooled, *eqn.invars, pool=pool)
+    if is_gradient or not (xla_cpu.POOLING_MAY_DROP_NANS and aval(x).dtype.itemsize >= 4):
+        return Match(_gradient if is_gradient else _pooled, *eqn.invars, pool=pool)
+    return (
+        Match(_guarded, x, pool=pool._replace(is_fusable=False)) if can_splice(graph, [x]) else None
+    )
 
 
 def _shifts(x: jax.Array, pool: Pool) -> list[jax.Array]:
@@ -71,6 +77,17 @@ def _pooled(x: jax.Array, *, pool: Pool) -> jax.Array:
     result = functools.reduce(lax.max if pool.is_max else lax.min, _shifts(x, pool))
     # Each reader would otherwise do more than to pass over the image once.
     return stored(result) if pool.is_fusable or pool.overlaps else result
+
+
+def _guarded(x: jax.Array, *, pool: Pool) -> jax.Array:
+    """Where XLA's own result may be finite in spite of a NaN."""
+    better, worst = (lax.max, -np.inf) if pool.is_max else (lax.min, np.inf)
+    result, window = functools.reduce(better, _shifts(x, pool)), pool[:3]
+    return if_finite(
+        result,
+        lambda: result,
+        lambda: lax.reduce_window(x, np.array(worst, x.dtype), better, *window),
+    )
 
 
 def _gradient(cotangent: jax.Array, x: jax.Array, *, pool: Pool) -> jax.Array:
