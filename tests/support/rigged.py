@@ -80,7 +80,7 @@ def every_merge_wins():
 @contextlib.contextmanager
 def every_rewrite_wins():
     """At any size, and whatever its estimate."""
-    with (
+    patches = [
         mock.patch.object(Policy, "by_estimate", lambda *_: Answer(True, "It is rigged.")),
         mock.patch.object(MemoryBudget, "has_room_for", lambda *_: False),
         mock.patch.multiple(blocks, LEAST_STEPS=2, CPU_BLOCK_BYTES=400),
@@ -101,7 +101,10 @@ def every_rewrite_wins():
         mock.patch.multiple(tiny, LEAST_ROWS=8),
         mock.patch.multiple(turn, LEAST_ENTRIES=1),
         mock.patch.multiple(widening, LEAST_ENTRIES=1),
-    ):
+    ]
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
         yield
 
 
