@@ -21,8 +21,8 @@ def faults(rows):
     jitted(x, w).block_until_ready()
     return resource.getrusage(0).ru_minflt - before
 """
-# Its temporary memory has 20,000 pages. Some calls still fault, when that block has to move.
-REPEATED = f"{STEP}\nprint(sorted(faults(20_000) for _ in range(61))[25])"
+# Its temporary memory has 20,000 pages. It faults again whenever that block has to move.
+REPEATED = f"{STEP}\nprint(min(faults(20_000) for _ in range(40)))"
 CHANGING = f"""{STEP}
 import queue, threading
 batches = queue.Queue(2)

@@ -12,6 +12,7 @@ import pytest
 from checks import assert_same, random
 from counting import count_dots, count_ops
 from jax import lax
+from jaxfuse._base.compat import xla_cpu
 from jaxfuse._packing import names
 from jaxfuse._packing.layout import Leaf, Pack, Part
 from optional_nnx import nnx
@@ -421,5 +422,7 @@ def test_a_narrow_tied_head_keeps_the_order_that_xla_reads_in_place(dtype):
     packed = plan.pack({"table": table})
     assert [leaf.shape for leaf in jax.tree.leaves(packed)] == [table.shape]
     compiled = jax.jit(plan.apply).lower(packed, x).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+    # Where XLA would widen the whole table, strips of it are added up.
+    is_fused = xla_cpu.FUSES_ANY_TURNED_WEIGHT or xla_cpu.FUSES_A_PLAIN_TURNED_WEIGHT
+    assert compiled.memory_analysis().temp_size_in_bytes < (2**20 if is_fused else table.nbytes / 2)
     assert (compiled(packed, x) == 576).all()

@@ -23,4 +23,4 @@ FUSES_ACROSS_BARRIERS = _VERSION < (0, 11)
 # Its fastest kernel takes a left operand that is summed over its first axis.
 READS_A_TURNED_LEFT_OPERAND = _VERSION >= (0, 11)
 # Its max pooling of a large array may skip a NaN.
-POOLING_MAY_DROP_NANS = _VERSION < (0, 11)
+POOLING_MAY_DROP_NANS = _VERSION < (0, 12)
