@@ -77,11 +77,12 @@ def merges_are_counted_under_every_policy(request):
 @pytest.fixture(autouse=True)
 def packing_wins(request, monkeypatch):
     """No test of ours may depend on a clock. Those of the race itself pass one in."""
+    from jaxfuse._base.steps import BOLD
     from jaxfuse._engine import race
     from jaxfuse._packing import choose
 
     if "race" not in request.path.name and request.path.parent.name != "acceptance":
-        monkeypatch.setattr(choose, "_verdict", lambda *_: race.Verdict(race.BOLD, ""))
+        monkeypatch.setattr(choose, "_verdict", lambda *_: race.Verdict(BOLD, ""))
 
 
 @pytest.fixture

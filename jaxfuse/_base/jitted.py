@@ -43,6 +43,11 @@ def options_of_jit(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     return jitted._fun, options | {f"{side}_shardings": placement(side) for side in ("in", "out")}
 
 
+def static_among(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a `jit`'s options that say which arguments are static."""
+    return {name: options[name] for name in ("static_argnums", "static_argnames")}
+
+
 def function_of(jitted: Any) -> Any:
     """A `jax.jit` loses its attributes when it is pickled, but its function does not."""
     return jitted.__getstate__().get("fun")

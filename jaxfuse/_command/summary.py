@@ -183,4 +183,4 @@ def _as_under_python(step: Step, gain: verdict.Gain | None) -> float:
 
 
 def _without_its_race(step: Step, gain: verdict.Gain | None) -> float:
-    return step.calls * gain.saved / (gain.speedup.middle - 1) if gain else step.seconds
+    return step.calls * gain.seconds if gain else step.seconds

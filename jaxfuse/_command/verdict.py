@@ -18,9 +18,13 @@ class Gain(NamedTuple):
     """Of the rewritten program over the plain one."""
 
     speedup: ratios.Standing
-    # Seconds: saved in a call, and added to the compilation.
-    saved: float
+    # Seconds: of a rewritten call, and added to the compilation.
+    seconds: float
     added: float
+
+    @property
+    def saved(self) -> float:
+        return self.seconds * (self.speedup.middle - 1)
 
     @property
     def is_clear(self) -> bool:
@@ -58,9 +62,8 @@ def gain(step: Step) -> Gain | None:
     if len(rounds) < LEAST_ROUNDS:
         return None
     before, after = zip(*rounds)
-    speedup = ratios.standing(before, after)
-    saved = statistics.fmean(after) * (speedup.middle - 1)
-    return Gain(speedup, saved, step.compiling[ours] - step.compiling[theirs])
+    added = step.compiling[ours] - step.compiling[theirs]
+    return Gain(ratios.standing(before, after), statistics.fmean(after), added)
 
 
 def allocator_gain(step: Step) -> float | None:

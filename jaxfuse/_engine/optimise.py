@@ -13,6 +13,7 @@ from jaxfuse._base import compat, display, failure
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.report import Report
+from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
 from jaxfuse._choose.planner import Planner
 from jaxfuse._engine import dispatch, memory_check, race, trial
 from jaxfuse._engine.heat import Heat
@@ -90,9 +91,9 @@ def _for_one_platform(
         return Outcome(written, kept, [*outcome.notes, *notes], outcome.seconds)
 
     verdict = _verdict(program, options, setting, plan, may_run, heat)
-    outcome, notes = plan(verdict.winner == race.BOLD), [verdict.note] * bool(verdict.note)
+    outcome, notes = plan(verdict.winner == BOLD), [verdict.note] * bool(verdict.note)
     outcome = outcome._replace(notes=notes)
-    if verdict.winner == race.WRITTEN:
+    if verdict.winner == WRITTEN:
         return undone(outcome, "The race went to the program as written.")
     if verdict.fits or not outcome.is_memory_in_doubt:
         return outcome
@@ -144,16 +145,16 @@ def _verdict(
         return race.Entrant(plan(is_bold).jaxpr, setting, plan(is_bold).rewrites)
 
     entrants = {
-        race.ESTIMATED: lambda: planned(False),
-        race.WRITTEN: lambda: race.Entrant(_as_written(program, options), setting, ()),
+        ESTIMATED: lambda: planned(False),
+        WRITTEN: lambda: race.Entrant(_as_written(program, options), setting, ()),
     }
     is_gpu = (options.platform or setting.platforms[0]) == "gpu"
     if options.policy == "measure":
-        entrants[race.BOLD] = lambda: planned(True)
+        entrants[BOLD] = lambda: planned(True)
     if heat and heat.is_racing and (verdict := heat.verdict(program, setting, entrants)):
         return verdict
     if options.policy != "measure" and (options.forced or not (is_gpu and plan(False).rewrites)):
-        return race.Verdict(race.ESTIMATED, "")
+        return race.Verdict(ESTIMATED, "")
     return race.verdict(program, options, setting, entrants, "call", may_run)
 
 

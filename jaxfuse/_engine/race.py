@@ -13,13 +13,11 @@ from jaxfuse._base import compat, ratios, timing
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import Options, asks_for_determinism
-from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
+from jaxfuse._base.steps import ESTIMATED, WRITTEN
 from jaxfuse._engine import memory_check, results, trial, tuning_cache
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
 from jaxfuse._engine.tuning_cache import Entry, key_for
-
-__all__ = ["BOLD", "ESTIMATED", "WRITTEN"]
 
 # A race has the least rounds whatever the time, and enough before its result counts as clear.
 LEAST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 9, 40
@@ -127,6 +125,12 @@ def obstacle_to_real_calls(options: Options, setting: Setting) -> str | None:
     return None if options.time_budget else "time_budget is 0"
 
 
+def representatives(rewrites: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """For each program, the first that has the same rewrites, and so stands for it."""
+    first: dict[tuple[str, ...], str] = {}
+    return {name: first.setdefault(tuple(own), name) for name, own in rewrites.items()}
+
+
 def leader(times: Times) -> tuple[str, bool]:
     """With whether more rounds would hardly change that. The first is the favourite."""
     favourite, *others = times
@@ -178,10 +182,9 @@ class _Race:
         self.program, self.setting, self.agree = program, setting, agree
         self.options, self.clock = options, options.clock or timing.Clock()
         self.deadline = self.clock.now() + options.time_budget
-        # Of equal programs, the first stands for all.
-        names = {tuple(entrants[name].rewrites): name for name in reversed(list(entrants))}
+        names = representatives({name: each.rewrites for name, each in entrants.items()})
         self.entrants = {name: each for name, each in entrants.items() if name in names.values()}
-        self.original = names[tuple(entrants[WRITTEN].rewrites)]
+        self.original = names[WRITTEN]
         # Until it drops out.
         self.favourite = ESTIMATED
         self.evidence: Evidence = {

@@ -15,6 +15,7 @@ from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import disabled
 from jaxfuse._base.report import Report
 from jaxfuse._base.rules import TABLE
+from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
 from jaxfuse._choose.planner import Planner
 from jaxfuse._engine import race
 from jaxfuse._engine.optimise import report_on
@@ -41,11 +42,11 @@ def choose_packs(
     """`leaves` are the arrays of the first argument, and `identity` tells which are one array."""
     verdict = _verdict(found, leaves)
     left: dict[str, str] = {}
-    if verdict.winner == race.WRITTEN:
+    if verdict.winner == WRITTEN:
         left = {leaf.path: "The race went to the unpacked model." for leaf in leaves}
     # Leaving an array changes what is best for the others, so choose again.
     while True:
-        packs, report = _choose(found, leaves, left, verdict.winner == race.BOLD)
+        packs, report = _choose(found, leaves, left, verdict.winner == BOLD)
         if (copied := ties.copied(packs, identity)) <= left.keys():
             break
         left |= dict.fromkeys(copied, ties.REASON)
@@ -61,7 +62,7 @@ def choose_packs(
 def _verdict(found: Captured, leaves: Sequence[Leaf]) -> race.Verdict:
     """The worth of a layout depends on the processor, so packed and unpacked models race."""
     if found.options.forced or disabled():
-        return race.Verdict(race.ESTIMATED, "")
+        return race.Verdict(ESTIMATED, "")
     if cause := race.obstacle(found.program.low, found.options, found.setting):
         return race.untimed(cause)
     if jax.process_count() > 1 and found.setting.devices == 1:
@@ -74,9 +75,9 @@ def _verdict(found: Captured, leaves: Sequence[Leaf]) -> race.Verdict:
         return _entrant(part, own, _choose(part, own, {}, is_bold)[0])
 
     entrants = {
-        race.ESTIMATED: functools.cache(lambda: packed(False)),
-        race.WRITTEN: lambda: _entrant(part, own, [Pack.of(leaf, "") for leaf in own]),
-        race.BOLD: functools.cache(lambda: packed(True)),
+        ESTIMATED: functools.cache(lambda: packed(False)),
+        WRITTEN: lambda: _entrant(part, own, [Pack.of(leaf, "") for leaf in own]),
+        BOLD: functools.cache(lambda: packed(True)),
     }
     # The example may be shapes alone, of a call whose results would not fit this machine.
     most_bytes = 2 * parts.MOST_BYTES

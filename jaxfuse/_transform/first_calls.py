@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxfuse._base import allocator, compat, failure, ratios, timing
 from jaxfuse._base.compat import calls
-from jaxfuse._base.jitted import INLINE, jit, options_of_jit
+from jaxfuse._base.jitted import INLINE, jit, options_of_jit, static_among
 from jaxfuse._base.options import Options
 from jaxfuse._base.steps import WRITTEN, Step
 from jaxfuse._engine import heat, memory_check, profiling, race, trial
@@ -122,10 +122,9 @@ class FirstCalls:
             race.store_real_calls(key, self._first.programs, times, step.winner)
 
     def _rivals(self) -> list[str]:
-        """Of equal programs, the first stands for all."""
         programs = self._first.programs if self._first.lowerings == 1 else {}
-        distinct = {tuple(rewrites): name for name, rewrites in reversed(programs.items())}
-        return [x for x in programs if x in distinct.values() and x != self._first.entrant]
+        distinct = dict.fromkeys(race.representatives(programs).values())
+        return [name for name in distinct if name != self._first.entrant]
 
     def _compile(self, its: Heat, call: Call) -> None:
         start, program = time.perf_counter(), _twin(self._jitted)
@@ -208,8 +207,7 @@ class FirstCalls:
 def _twin(jitted: Any) -> Any:
     """It shares the trace of `jitted`, but is lowered apart."""
     fn, options = options_of_jit(jitted)
-    static = {name: options[name] for name in ("static_argnums", "static_argnames")}
-    inlined = jit(fn, inline=INLINE, **static)
+    inlined = jit(fn, inline=INLINE, **static_among(options))
 
     @functools.wraps(fn, updated=())
     def program(*args: Any, **kwargs: Any) -> Any:

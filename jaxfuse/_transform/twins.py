@@ -8,14 +8,13 @@ from typing import Any
 
 import jax
 from jaxfuse._base import failure
-from jaxfuse._base.jitted import jit, options_of_jit
+from jaxfuse._base.jitted import jit, options_of_jit, static_among
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._transform import arguments
 
 Function = Callable[..., Any]
 # `functools.wraps` copies this to any wrapper, so `explain` finds it through `jax.jit`.
 OPTIONS_ATTRIBUTE = "_jaxfuse_options"
-_STATIC = "static_argnums", "static_argnames"
 
 
 class _Merging:
@@ -101,7 +100,7 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
     """`replace` may put another function in place of the one that `jitted` has."""
     fn, jit_options = options_of_jit(jitted)
     fn = replace(undecorated(fn))
-    static = {name: jit_options[name] for name in _STATIC}
+    static = static_among(jit_options)
     try:
         known = _merging.setdefault(fn, {}) if options.watch else {}
     except TypeError:
@@ -129,7 +128,7 @@ def with_calls_seen(jitted: Any, options: Options, known: dict[Hashable, Any] | 
 
     if calls.is_intercepted(jitted):
         return jitted
-    key = options, calls.key_of_options(jitted), *map(options_of_jit(jitted)[1].get, _STATIC)
+    key = options, calls.key_of_options(jitted), *static_among(options_of_jit(jitted)[1]).values()
     known = {} if known is None else known
     return (known.get(key) or known.setdefault(key, Watched(jitted, options))).copy()
 

@@ -11,6 +11,7 @@ from jaxfuse._base.jitted import options_of_jit
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.recent import RecentByContext
 from jaxfuse._base.steps import Step
+from jaxfuse._transform import arguments
 from jaxfuse._transform.first_calls import Call, FirstCalls, listen_for_compilations
 
 
@@ -20,7 +21,7 @@ class Watched:
     def __init__(self, jitted: Any, options: Options) -> None:
         self._jitted, self._options = jitted, options
         fn, own = options_of_jit(jitted)
-        self._name = getattr(fn, "__name__", type(fn).__name__)
+        self._name = arguments.name_of(fn)
         self._static_places, self._static_names = own["static_argnums"], own["static_argnames"]
         self._steps = RecentByContext()
         # Of its steps with dots, whatever their shapes. Only `--calls` has them all counted.
