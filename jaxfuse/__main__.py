@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 
+import jaxfuse
 from jaxfuse._base.options import POLICIES, RULES, parse_options
 from jaxfuse._command import script
 from jaxfuse._command.ending import Ending
@@ -16,16 +17,20 @@ from jaxfuse._command.watching import enable
 def main() -> None:
     parser = argparse.ArgumentParser("python -m jaxfuse", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--compare", action="store_true", help="time each step against plain JAX, on its own calls")
+    add("--compare", action="store_true", help="check and time each step against plain JAX")
     add("--calls", type=int, metavar="N", help="end once a step with dots has been called N times")
     add("--explain", action="store_true", help="add each step's report to the summary")
-    add("--no-allocator", action="store_true", help="leave the process's allocator as it is")
+    keeping = "keep freed memory, which saves page faults but may raise the peak many times"
+    add("--allocator", action=argparse.BooleanOptionalAction, default=False, help=keeping)
+    add("--version", action="store_true", help="print the version")
     add("--policy", choices=POLICIES, default="auto", help="who decides; auto by default")
     add("--rules", metavar="A,B", help=f"the rules to use, of {', '.join(RULES)}; all by default")
     add("-m", action="store_true", help="the script is a module, as for python -m")
     add("script", nargs="?")
     add("arguments", nargs=argparse.REMAINDER, help="for the script")
     given = parser.parse_args()
+    if given.version:
+        return print(f"jaxfuse {jaxfuse.__version__}")
     rules = None if given.rules is None else given.rules.replace(",", " ").split()
     if given.calls is not None and given.calls < 1:
         parser.error(f"argument --calls: it must be at least 1; got {given.calls}.")
@@ -44,9 +49,7 @@ def main() -> None:
             f"there is no script {given.script!r}. Give a Python file, or -m and a module."
         )
 
-    enable(
-        compare=given.compare, allocator=not given.no_allocator, policy=given.policy, rules=rules
-    )
+    enable(compare=given.compare, allocator=given.allocator, policy=given.policy, rules=rules)
     # From the original, since argparse drops a "--".
     arguments = sys.argv[sys.argv.index(given.script, 1) :]
     try:

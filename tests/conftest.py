@@ -2,19 +2,17 @@ import contextlib
 import os
 import secrets
 import zlib
+from collections import Counter, defaultdict
 
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["JAXFUSE_STRICT"] = "1"
-# Drawn before xdist starts its workers, so that they all collect the same tests.
-if int(os.environ.get("JAXFUSE_FUZZ_EXAMPLES", "0")):
-    os.environ.setdefault("JAXFUSE_FUZZ_SEED", str(secrets.randbelow(10**9)))
 
 IN_EVERY_SHARE = ("test_promises.py", "test_jax_contract.py")
 # These hold the promises as users compile them, or run for longer than they compile.
-FULLY_OPTIMISED = (*IN_EVERY_SHARE, "test_real_models.py")
+FULLY_OPTIMISED = (*IN_EVERY_SHARE, "test_real_models.py", "test_neighbours.py")
 
 
 def pytest_addoption(parser):
@@ -23,6 +21,31 @@ def pytest_addoption(parser):
         metavar="K/N",
         help=f"run share K of N, each of which includes {' and '.join(IN_EVERY_SHARE)}",
     )
+    parser.addoption(
+        "--all-neighbours",
+        action="store_true",
+        help="try every neighbour of every rule's examples, from a fresh seed",
+    )
+
+
+def pytest_configure(config):
+    """A seed is drawn before xdist starts its workers, so that they all collect the same tests."""
+    if config.getoption("--all-neighbours") or int(os.environ.get("JAXFUSE_FUZZ_EXAMPLES", "0")):
+        os.environ.setdefault("JAXFUSE_FUZZ_SEED", str(secrets.randbelow(10**9)))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """How often each rule fired on its neighbours, so that none passes by never firing."""
+    tallies = defaultdict(Counter)
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        noted = dict(report.user_properties)
+        if "rule" in noted:
+            tallies[noted["rule"]][noted.get("outcome", "FAILED")] += 1
+    if tallies:
+        terminalreporter.section(f"neighbours, from seed {os.environ.get('JAXFUSE_FUZZ_SEED', 0)}")
+    for rule, tally in sorted(tallies.items()):
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in sorted(tally.items()))
+        terminalreporter.line(f"{rule:28}{counts}")
 
 
 # First, since xdist adds its groups to the tests' ids.
@@ -60,6 +83,14 @@ def quick_compilation(request):
 @pytest.fixture(autouse=True)
 def own_tuning_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXFUSE_CACHE_DIR", str(tmp_path / "tuning"))
+
+
+@pytest.fixture(autouse=True)
+def no_program_of_an_earlier_test():
+    """That one may have been rigged."""
+    from jaxfuse._transform import sharing
+
+    sharing._by_function.clear()
 
 
 @pytest.fixture(autouse=True)

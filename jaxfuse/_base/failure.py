@@ -2,28 +2,36 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
-from jaxfuse._base.options import Options, is_switched_on
+from jaxfuse._base.options import Failure, Options, is_switched_on
 
 AS_WRITTEN = "the function runs as written"
 _USERS = "_raised_by_the_users_code"
 
 
 @contextlib.contextmanager
-def survivable(options: Options, consequence: str = AS_WRITTEN) -> Iterator[None]:
-    """A failure in the block is dropped, so the code after the block is its fallback."""
+def survivable(
+    options: Options, consequence: str = AS_WRITTEN, inputs: Sequence[Any] = ()
+) -> Iterator[None]:
+    """A failure in the block is dropped, so the code after the block is its fallback.
+
+    `inputs` are the variables of the program at hand, if the failure may be of that one alone.
+    """
     try:
         yield
     except Exception as error:
         if is_switched_on("JAXFUSE_STRICT") or hasattr(error, _USERS):
             raise
         is_first = not options.failures
-        options.failures.append(f"{type(error).__name__}: {error}")
+        cause = f"{type(error).__name__}: {error}"
+        options.failures.append(Failure(cause, consequence, _types(inputs)))
         if is_first:
             advice = "Set JAXFUSE_STRICT=1 to see where, and try a newer jaxfuse or an older JAX."
-            warnings.warn(f"{note(options, consequence)} {advice}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"{note(options.failures[-1])} {advice}", RuntimeWarning, stacklevel=3)
 
 
 @contextlib.contextmanager
@@ -40,6 +48,17 @@ def left_out(rule: str) -> str:
     return f'that rewrite by "{rule}" is left out'
 
 
-def note(options: Options, consequence: str = AS_WRITTEN) -> str:
-    cause = f"on JAX {jax.__version__} ({options.failures[-1]})"
-    return f"jaxfuse failed {cause}, so {consequence}."
+def note(failure: Failure) -> str:
+    return f"jaxfuse failed on JAX {jax.__version__} ({failure.cause}), so {failure.consequence}."
+
+
+def earlier(options: Options, inputs: Sequence[Any]) -> Failure | None:
+    """One that has left the program with these inputs as written. JAX keeps what it compiled."""
+    types, fatal = _types(inputs), (x for x in options.failures if x.consequence == AS_WRITTEN)
+    return next((each for each in fatal if each.types <= types), None)
+
+
+def _types(inputs: Sequence[Any]) -> Counter[str]:
+    """Without scalars, which one trace of a call has as literals and another as inputs."""
+    arrays = (var.aval for var in inputs if getattr(var.aval, "shape", ()))
+    return Counter(f"{value.dtype}{value.shape}" for value in arrays)

@@ -2,11 +2,11 @@
 
 import numbers
 import os
-import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxfuse._base.buckets import BucketedAxis, parse_buckets
 from jaxfuse._base.recent import RecentByContext
@@ -21,6 +21,15 @@ if TYPE_CHECKING:
 POLICIES = ("auto", "always", "measure")
 PLATFORMS = ("cpu", "gpu", "tpu")
 Policy = str | Callable[[Group], object]
+
+
+class Failure(NamedTuple):
+    """One of our own."""
+
+    cause: str
+    consequence: str
+    # Of the inputs of the program that it befell, as far as they are known.
+    types: Counter[str]
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class Options:
     # For races, in place of the machine's own.
     clock: "Clock | None" = field(default=None, repr=False)
     # Our own failures on this function, of which only the first is warned of.
-    failures: list[str] = field(default_factory=list, compare=False, repr=False)
+    failures: list[Failure] = field(default_factory=list, compare=False, repr=False)
     # The traces and compiled programs of calls that have no `jit` to keep them.
     kept: RecentByContext = field(default_factory=RecentByContext, compare=False, repr=False)
     # Under `enable`, where the steps are noted.
@@ -58,6 +67,12 @@ class Options:
     @property
     def compares(self) -> bool:
         return self.watch is not None and self.watch.compares
+
+    @property
+    def sees_calls(self) -> bool:
+        """Whether a `jit`'s calls are intercepted, to be timed or counted."""
+        is_counted = self.watch is not None and self.watch.most_calls is not None
+        return self.policy == "measure" or self.compares or is_counted
 
     @property
     def forced(self) -> bool:
@@ -92,15 +107,6 @@ def parse_options(
 
 def disabled() -> bool:
     return is_switched_on("JAXFUSE_DISABLE")
-
-
-def asks_for_determinism(compiler_options: Mapping[str, Any]) -> bool:
-    """Whether these, or `XLA_FLAGS`, keep XLA:GPU from choosing its own kernels by a clock."""
-    flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("XLA_FLAGS", "")))
-    given = {name: str(value).lower() for name, value in {**flags, **compiler_options}.items()}
-    switches = "xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops"
-    is_on = any(given.get(name, "false") not in ("false", "0") for name in switches)
-    return is_on or given.get("xla_gpu_autotune_level") == "0"
 
 
 def is_switched_on(variable: str) -> bool:

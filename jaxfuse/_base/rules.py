@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 class Rule(NamedTuple):
     # What users call it. A rule of several parts has a line for each.
     name: str
-    # In `_rules`. Those in `cpu` run for no other platform.
+    # In `_rules`.
     module: str
     # A cure is made wherever its own file says so. A trade must be estimated to gain. A merge is a
     # trade that the user's policy can force.
@@ -20,6 +20,14 @@ class Rule(NamedTuple):
     packs: bool = False
     # It only follows, or prepares for, other rules. So it is idle without one of these.
     builds_on: tuple[str, ...] = ()
+    # Whether it is asked for a `Repair` even where it is not named.
+    repairs: bool = False
+    # For a GPU or a TPU, it is on only where the compiler's counts support that: `docs/gpu.md`.
+    loses_on_a_gpu: bool = False
+
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.loses_on_a_gpu or self.module.startswith("cpu.")
 
 
 # In order of precedence.
@@ -30,7 +38,7 @@ TABLE = (
     Rule("unroll", "cpu.unroll", "cure", "instead"),
     Rule("blocks", "loops.blocks", "trade", "instead", builds_on=("hoist",)),
     Rule("short", "cpu.short"),
-    Rule("contract", "algebra.contract"),
+    Rule("contract", "algebra.contract", loses_on_a_gpu=True),
     Rule("select", "algebra.select", "trade"),
     Rule("regroup", "algebra.regroup", "trade"),
     Rule("gather", "algebra.gather", "trade"),
@@ -53,7 +61,7 @@ TABLE = (
     Rule("complex", "cpu.complex"),
     Rule("pieces", "cpu.pieces"),
     Rule("windows", "cpu.convolutions.windows"),
-    Rule("convolution", "cpu.convolutions.order"),
+    Rule("convolution", "cpu.convolutions.order", repairs=True),
     Rule("flatten", "cpu.flatten"),
     Rule("pooling", "cpu.pooling"),
     Rule("threefry", "cpu.threefry"),
@@ -94,4 +102,4 @@ WORDS = {name: words for words, names in _IN_WORDS.items() for name in names.spl
 def in_effect(named: Set[str], is_cpu: bool = True) -> Set[str]:
     """Those of the rules that were named that can do something."""
     idle = {rule.name for rule in TABLE if rule.builds_on and named.isdisjoint(rule.builds_on)}
-    return named - idle - {r.name for r in TABLE if r.module.startswith("cpu.") and not is_cpu}
+    return named - idle - {r.name for r in TABLE if r.is_for_cpu and not is_cpu}

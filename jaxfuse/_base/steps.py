@@ -1,5 +1,6 @@
 """What `enable` remembers of a program's steps: none of its arrays or objects."""
 
+import enum
 import statistics
 import time
 from collections import defaultdict
@@ -13,9 +14,28 @@ from jaxfuse._base.report import Report
 ESTIMATED, WRITTEN, BOLD = "estimated", "as written", "bold"
 
 
+class Check(enum.Enum):
+    """How a rewritten step's results compared with the plain one's. The worst is last."""
+
+    SAME = ""
+    AMPLIFIED = (
+        "Its results differ from plain JAX's, but no more than those change when its inputs are"
+        " moved in their last digits. It amplifies rounding, as a sampler or a chaotic system does."
+    )
+    UNCLEAR = (
+        "Its results DIFFER from plain JAX's, so it goes on as written. It has a loop or random"
+        " numbers: a sampler or a chaotic system amplifies rounding, and this may be why. If it is"
+        " neither, a rewrite is wrong. Please report that."
+    )
+    WRONG = (
+        "Its results DIFFER from plain JAX's beyond rounding, so it goes on as written. A rewrite"
+        " is WRONG. Please report that, and use --rules to leave it out."
+    )
+
+
 @dataclass(eq=False)
 class Step:
-    """A jitted function, for one set of shapes. Its dicts are by program."""
+    """A jitted function, for one set of shapes. Each dict's keys are the names of programs."""
 
     name: str
     calls: int = 0
@@ -35,8 +55,16 @@ class Step:
     faults: bool = False
     # The shares of its time, by operation.
     profile: dict[str, float] = field(default_factory=dict)
+    # How its results compared with plain JAX's, or else why they were not compared.
+    check: Check | None = None
+    unchecked: str = ""
     # Why a program did not race.
     remarks: list[str] = field(default_factory=list)
+
+    @property
+    def differs(self) -> bool:
+        """Whether its results differ from plain JAX's by more than can be put down to rounding."""
+        return self.check in (Check.UNCLEAR, Check.WRONG)
 
     @property
     def seconds(self) -> float:
@@ -50,27 +78,32 @@ class Watch:
     """One `enable`."""
 
     compares: bool
-    # Why the allocator is left alone, if it is.
-    allocator_obstacle: str | None
+    wants_allocator: bool
+    # Why the allocator is left alone although it is wanted, if it is.
+    allocator_obstacle: str | None = None
     # With `--calls`: how many, and what to do at the next.
     most_calls: int | None = None
     end: Callable[[], None] = lambda: None
     steps: list[Step] = field(default_factory=list)
-    shares_one_arena: bool = False
     has_set_allocator: bool = False
     began: float = field(default_factory=time.perf_counter)
     ended: float | None = None
+    usage_before: allocator.Usage = field(default_factory=allocator.usage)
+    usage_after: allocator.Usage | None = None
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or time.perf_counter()) - self.began
 
     @property
     def may_set_allocator(self) -> bool:
-        return not (self.allocator_obstacle or self.has_set_allocator or self.ended)
+        is_too_late = self.has_set_allocator or self.ended
+        return self.wants_allocator and not (self.allocator_obstacle or is_too_late)
 
-    def runs_on(self, platform: str, is_timed: bool = False) -> None:
-        """A step that `is_timed` sets the allocator itself, once it has been timed without."""
-        if platform != "cpu" and self.may_set_allocator:
-            self.allocator_obstacle = "the program runs on an accelerator"
-        if not is_timed:
-            self.set_allocator()
+    def stop(self) -> None:
+        if not self.ended:
+            self.ended, self.usage_after = time.perf_counter(), allocator.usage()
+            allocator.stop_keeping()
 
     def set_allocator(self) -> None:
         if self.may_set_allocator:

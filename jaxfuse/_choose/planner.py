@@ -97,6 +97,14 @@ class Planner:
                 return ()
         return self.carry_out(offer)
 
+    def insist(self, offer: Offer) -> None:
+        """Carry out what the values depend on. Nobody is asked, but its memory is counted."""
+        offer.verify()
+        self.budget.reserve(offer, None)
+        self.record.made(offer)
+        self.record.answered(offer, None, Answer(True, "Another rewrite needs it to be right."))
+        self.carry_out(offer)
+
     def carry_out(self, offer: Offer) -> Sequence[JaxprEqn]:
         offer.graph.redirect(offer.proposal.replacements)
         offer.graph.changed = True
@@ -129,7 +137,7 @@ class Planner:
                     self.record.refused(home or graph, rule, members, *refusal.args)
                     return None
         if not all(map(self._is_sound, offers)):
-            self.record.refused(home or graph, rule, choices[0], self.options.failures[-1])
+            self.record.refused(home or graph, rule, choices[0], self.options.failures[-1].cause)
             return None
         is_unread = self.options.policy == "always" and not self.record.explaining
         if is_unread and self.policy.is_forced(rule):

@@ -3,6 +3,8 @@
 import _thread
 import atexit
 import contextlib
+import gc
+import io
 import os
 import sys
 import threading
@@ -20,47 +22,59 @@ class Ending:
 
     def __init__(self, explains: bool, most_calls: int | None) -> None:
         self._explains, self._process = explains, os.getpid()
-        self._has_enough = self._has_spoken = False
-        watch = watching.latest()
-        watch.most_calls, watch.end = most_calls, self._end
+        self._has_spoken = self._is_past_the_script = False
+        self._has_enough = threading.Event()
+        # Whoever runs the exit handlers takes it for good: Python itself, or `_force`.
+        self._exit_handlers = threading.RLock()
+        self._exiting_thread: int | None = None
+        self._watch = watching.latest()
+        self._watch.most_calls, self._watch.end = most_calls, self._end
 
     def __enter__(self) -> None:
         atexit.register(self._sum_up)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        if self._has_enough and isinstance(error, SystemExit | KeyboardInterrupt | None):
-            self._sum_up()
-            self._leave_endless_threads()
-            return True
+        self._is_past_the_script = True
+        if self._watch.most_calls is not None:
+            atexit.register(self._begin_to_exit)
+            # Not by `threading`, whose threads a script can list and join.
+            _thread.start_new_thread(self._end_endless_threads, ())
         if not isinstance(error, SystemExit | KeyboardInterrupt | None):
             # At once, so that the error is the last thing on the screen.
             self._sum_up()
-        return False
+        return self._has_enough.is_set() and isinstance(error, KeyboardInterrupt)
 
     def _end(self) -> None:
         """In place of a call, so that no array has been donated to it."""
-        is_main, was_told = threading.current_thread() is threading.main_thread(), self._has_enough
-        self._has_enough = True
-        # A handler of our exit may call the step, as to evaluate a last checkpoint.
-        if was_told and sys.exception():
+        is_main = threading.current_thread() is threading.main_thread()
+        was_told = self._has_enough.is_set()
+        self._has_enough.set()
+        # A handler may call the step, as to evaluate a last checkpoint.
+        if self._exiting_thread == threading.get_ident() or (was_told and sys.exception()):
             return
         if was_told and is_main:
-            self._quit()
-        if not (was_told or is_main):
+            self._force("it went on after its SystemExit")
+        if not (was_told or is_main or self._is_past_the_script):
             _thread.interrupt_main()
         raise SystemExit(0)
 
-    def _leave_endless_threads(self) -> None:
-        deadline = time.monotonic() + GRACE_SECONDS
-        others = [x for x in threading.enumerate() if x is not threading.current_thread()]
-        for thread in (x for x in others if not x.daemon):
-            thread.join(max(0, deadline - time.monotonic()))
-            if thread.is_alive():
-                self._quit()
+    def _begin_to_exit(self) -> None:
+        self._exit_handlers.acquire()
+        self._exiting_thread = threading.get_ident()
 
-    def _quit(self) -> None:
-        self._sum_up()
-        os._exit(0)
+    def _end_endless_threads(self) -> None:
+        self._has_enough.wait()
+        time.sleep(GRACE_SECONDS)
+        self._force(f"a thread of its own still ran after {GRACE_SECONDS} seconds")
+
+    def _force(self, cause: str) -> None:
+        self._begin_to_exit()
+        try:
+            atexit._run_exitfuncs()
+            _say(f"jaxfuse ran the script's exit handlers and ended it by force, since {cause}.")
+            _close_files()
+        finally:
+            os._exit(0)
 
     def _sum_up(self) -> None:
         if os.getpid() != self._process:
@@ -72,6 +86,22 @@ class Ending:
             return
         self._has_spoken, summary = True, watching.summary()
         for text in filter(None, [self._explains and summary.details(), summary]):
-            with contextlib.suppress(OSError, ValueError):
-                if sys.__stderr__:
-                    print(f"\n{text}", file=sys.__stderr__, flush=True)
+            _say(text)
+
+
+def _say(text: object) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        if sys.__stderr__:
+            print(f"\n{text}", file=sys.__stderr__, flush=True)
+
+
+def _close_files() -> None:
+    """Outer layers go first, since closing one, such as gzip's, writes to the one below it."""
+    innermost = io.BufferedWriter | io.BufferedRandom | io.RawIOBase
+    files = [x for x in gc.get_objects() if issubclass(type(x), io.IOBase)]
+    files.sort(key=lambda x: (isinstance(x, innermost), not isinstance(x, io.TextIOBase)))
+    for file in (x for x in files if not isinstance(x, io.RawIOBase)):
+        with contextlib.suppress(Exception):
+            # Closing a reader would wait for any thread that is blocked in it.
+            if file.writable():
+                file.close()

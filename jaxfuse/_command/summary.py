@@ -1,30 +1,39 @@
 """The verdict on a whole program, in words."""
 
 import dataclasses
-import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from jaxfuse._base import display
-from jaxfuse._base.steps import Step, Watch
+from jaxfuse._base import allocator, display
+from jaxfuse._base.steps import Check, Step, Watch
 from jaxfuse._command import verdict
 
 MOST_SHOWN, MOST_OPERATIONS, MOST_KINDS = 8, 5, 4
 # Remarks are for steps that have this share of all steps' time.
 LEAST_SHARE = 0.1
+# The allocator is recommended once a run has mapped its peak afresh this often, and has spent this
+# share of its time in the kernel.
+MANY_MAPPINGS, MUCH_KERNEL_TIME = 4, 0.1
 
 
 class Summary:
     """What `enable` has seen. It prints as a table and a verdict, and shows in a notebook."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watch, sees_calls: bool) -> None:
         steps = _ranked(watch.steps)
-        changed = sum(bool(verdict.rewrites(verdict.report_of(step))) for step in steps)
+        changed = sum(bool(verdict.rewrites(step)) for step in steps)
         self._steps = steps[:MOST_SHOWN]
-        self._opening = _opening(changed, len(steps))
-        self._table = _table(steps, has_gains=watch.compares and changed > 0)
-        self._closing = [*_remarks(steps), _on_the_allocator(watch, steps)] if steps else []
-        self._closing += _on_the_run(watch, steps, changed)
+        self._opening = _opening(changed, len(steps), sees_calls)
+        self._closing = [*_failures(steps), *_on_the_allocator(watch, steps)]
+        if sees_calls:
+            self._table = _table(steps, has_gains=watch.compares and changed > 0)
+            self._closing = [*_remarks(steps), *self._closing, *_on_the_run(watch, steps, changed)]
+        else:
+            self._table = _table_of_rewrites(steps)
+        if steps and not watch.compares:
+            wish = "to measure the speed-up" if changed else "to see which operations take the time"
+            self._closing.append(f"Use --compare, or enable(compare=True), {wish}.")
+        self._closing += _on_the_results(steps) if watch.compares else []
 
     def details(self) -> str:
         """The [report](reports.md) of each step in the table."""
@@ -57,12 +66,13 @@ def _ranked(noted: Sequence[Step]) -> list[Step]:
         counts[step.name] += 1
         if counts[step.name] > 1:
             steps[index] = dataclasses.replace(step, name=f"{step.name} #{counts[step.name]}")
-    return sorted(steps, key=lambda step: -step.seconds)
+    return sorted(steps, key=lambda step: (-step.seconds, -verdict.rewrites(step).total()))
 
 
-def _opening(changed: int, count: int) -> str:
+def _opening(changed: int, count: int, sees_calls: bool) -> str:
     if not count:
-        return "jaxfuse saw no step: no function from jax.jit was called."
+        which = "was called" if sees_calls else "had an operation that a rule looks at"
+        return f"jaxfuse saw no step: no function from jax.jit {which}."
     return (
         f"jaxfuse rewrote {changed} of {count} steps{'' if changed else ', so no rewrite gains'}."
     )
@@ -79,10 +89,21 @@ def _table(steps: Sequence[Step], has_gains: bool) -> tuple[list[str], list[list
     return header, rows
 
 
-def _cells(step: Step) -> list[str]:
-    kinds = verdict.rewrites(verdict.report_of(step)).most_common()
+def _table_of_rewrites(steps: Sequence[Step]) -> tuple[list[str], list[list[str]]]:
+    rows = [[step.name, _rewrites_in_words(step)] for step in steps[:MOST_SHOWN]]
+    if rest := steps[MOST_SHOWN:]:
+        rows.append([f"{len(rest)} others", ""])
+    return ["step", "what was rewritten"], rows
+
+
+def _rewrites_in_words(step: Step) -> str:
+    kinds = verdict.rewrites(step).most_common()
     lines = [f"{words} ({count})" for words, count in kinds[:MOST_KINDS]]
-    words = "\n".join(lines + ["and more"] * (len(kinds) > MOST_KINDS)) or "nothing"
+    return "\n".join(lines + ["and more"] * (len(kinds) > MOST_KINDS)) or "nothing"
+
+
+def _cells(step: Step) -> list[str]:
+    words = _rewrites_in_words(step)
     if not step.calls:
         return [step.name, "not seen", "", words]
     about = "about " * (step.calls > len(step.timed))
@@ -90,8 +111,10 @@ def _cells(step: Step) -> list[str]:
 
 
 def _gain_cells(step: Step) -> list[str]:
+    if step.differs:
+        return ["results differ", "", ""]
     if (gain := verdict.gain(step)) is None:
-        is_cut_short = step.calls and verdict.rewrites(verdict.report_of(step)) and not step.remarks
+        is_cut_short = step.calls and verdict.rewrites(step) and not step.remarks
         return ["too few calls" if is_cut_short else "", "", ""]
     low, middle, high = gain.speedup
     paid = f"at call {gain.paid_back}" if gain.is_clear else "never" if high < 1 else "unclear"
@@ -119,42 +142,76 @@ def _remarks(steps: Sequence[Step]) -> Iterator[str]:
         yield "Calls are not seen after .lower(), or under a bare grad, vmap or scan."
 
 
-def _on_the_allocator(watch: Watch, steps: Sequence[Step]) -> str:
-    if watch.shares_one_arena and not watch.has_set_allocator:
-        return (
-            "No step was seen to lose time to page faults, so the allocator keeps no memory. Its"
-            " threads still share one arena, which may cost a little: --no-allocator, or"
-            " enable(allocator=False), avoids that."
-        )
-    if not watch.has_set_allocator:
-        cause = watch.allocator_obstacle or "no step was seen to lose time to page faults"
-        return f"The allocator was left as it is, since {cause}."
-    words = ["glibc's allocator was set to keep freed memory, which saves page faults."]
+def _failures(steps: Sequence[Step]) -> Iterator[str]:
     for step in steps:
-        if not verdict.gain(step) and (ratio := verdict.allocator_gain(step)):
-            words.append(f"Apart from any rewrite, that made {step.name} {ratio:.2f}x as fast.")
-    return " ".join(words)
+        notes = getattr(verdict.report_of(step), "notes", ())
+        yield from (f"{step.name}: {x}" for x in notes if x.startswith("jaxfuse failed"))
+
+
+def _on_the_allocator(watch: Watch, steps: Sequence[Step]) -> Iterator[str]:
+    if not watch.wants_allocator:
+        yield from _on_page_faults(watch)
+    elif not watch.has_set_allocator:
+        cause = watch.allocator_obstacle or "no step was seen to lose time to page faults"
+        yield f"The allocator was left as it is, since {cause}."
+    else:
+        words = ["glibc's allocator was set to keep freed memory, which saves page faults."]
+        for step in steps:
+            if not verdict.gain(step) and (ratio := verdict.allocator_gain(step)):
+                words.append(f"Apart from any rewrite, that made {step.name} {ratio:.2f}x as fast.")
+        yield " ".join(words)
+
+
+def _on_page_faults(watch: Watch) -> Iterator[str]:
+    before, now = watch.usage_before, watch.usage_after or allocator.usage()
+    mapped = now.faulted_bytes - before.faulted_bytes
+    seconds = now.kernel_seconds - before.kernel_seconds
+    is_much = mapped > MANY_MAPPINGS * now.peak_bytes and seconds > MUCH_KERNEL_TIME * watch.seconds
+    if is_much and watch.steps and not allocator.obstacle():
+        yield (
+            f"This run mapped {display.size(mapped)} of memory afresh, and spent"
+            f" {display.duration(seconds)} in the kernel, much of that on page faults."
+            f" {allocator.OFFER}"
+        )
+
+
+def _on_the_results(steps: Sequence[Step]) -> Iterator[str]:
+    """Of every step that was rewritten, also of those that have no row."""
+    rewritten = [step for step in steps if verdict.rewrites(step)]
+    if same := sum(step.check is Check.SAME for step in rewritten):
+        yield (
+            f"For {same} of {len(rewritten)} rewritten steps, the first call gave plain JAX's"
+            " results, up to rounding."
+        )
+    unchecked = defaultdict[str, list[str]](list)
+    for step in rewritten:
+        if step.check is None:
+            unchecked[step.unchecked or "its calls were not seen"].append(step.name)
+    for cause, names in unchecked.items():
+        more = f" and {len(names) - MOST_SHOWN} others" * (len(names) > MOST_SHOWN)
+        yield f"{', '.join(names[:MOST_SHOWN])}{more}: Results were not compared, since {cause}."
+    differing = (step for step in rewritten if step.check not in (None, Check.SAME))
+    yield from (f"{step.name}: {step.check.value}" for step in differing if step.check)
 
 
 def _on_the_run(watch: Watch, steps: Sequence[Step], changed: int) -> Iterator[str]:
     running, preparing = (sum(getattr(x, k) for x in steps) for k in ("seconds", "preparing"))
     if not running:
         return
-    whole = max((watch.ended or time.perf_counter()) - watch.began, running + preparing)
+    whole = max(watch.seconds, running + preparing)
     yield (
         f"Of {display.duration(whole)}, about {running / whole:.0%} went to running these steps,"
         f" {preparing / whole:.0%} to tracing and compiling them, and"
         f" {1 - (running + preparing) / whole:.0%} to everything else."
     )
-    if not watch.compares:
-        wish = "to measure the speed-up" if changed else "to see which operations take the time"
-        yield f"Use --compare, or enable(compare=True), {wish}."
-    elif changed:
+    if watch.compares and changed:
         yield _on_the_rewrites(steps)
 
 
 def _on_the_rewrites(steps: Sequence[Step]) -> str:
     gains = {step: gain for step in steps if (gain := verdict.gain(step))}
+    if not gains and any(step.differs for step in steps):
+        return "Verdict: none, since the results differ."
     if not gains:
         return (
             "Verdict: none, since no rewritten step could be timed. That takes about 20 calls."

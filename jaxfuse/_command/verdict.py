@@ -37,7 +37,7 @@ class Gain(NamedTuple):
 
 def rewritten(step: Step) -> str:
     """The rewritten program that won, or else the estimate's."""
-    others = [name for name in step.reports if name != WRITTEN and rewrites(step.reports[name])]
+    others = [name for name in step.reports if name != WRITTEN and _in_words(step.reports[name])]
     return step.winner if step.winner in others else next(iter(others), ESTIMATED)
 
 
@@ -50,8 +50,11 @@ def report_of(step: Step) -> Report | None:
     return step.reports.get(rewritten(step)) or step.reports.get(step.winner)
 
 
-def rewrites(report: Report | None) -> Counter[str]:
-    """In plain words."""
+def rewrites(step: Step) -> Counter[str]:
+    return _in_words(report_of(step))
+
+
+def _in_words(report: Report | None) -> Counter[str]:
     groups = report.groups if report else ()
     return Counter(WORDS.get(group.rule, group.rule) for group in groups if group.merged)
 

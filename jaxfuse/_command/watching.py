@@ -1,23 +1,23 @@
 """`enable`, `disable` and `summary`."""
 
 import dataclasses
-import time
 from collections.abc import Iterable
+from typing import cast
 
 from jaxfuse._base import allocator as glibc
 from jaxfuse._base.buckets import Buckets
-from jaxfuse._base.options import Policy, disabled, parse_options
+from jaxfuse._base.options import Options, Policy, disabled, parse_options
 from jaxfuse._base.steps import Watch
 from jaxfuse._command.everywhere import Everywhere
 from jaxfuse._command.summary import Summary
 
-_latest: tuple[Watch, Everywhere] | None = None
+_latest: tuple[Options, Everywhere] | None = None
 
 
 def enable(
     *,
     compare: bool = False,
-    allocator: bool = True,
+    allocator: bool = False,
     policy: Policy = "auto",
     rules: str | Iterable[str] | None = None,
     min_branches: int = 2,
@@ -32,11 +32,13 @@ def enable(
     those of `combine_parallel`. `buckets` apply to the functions that have all their arguments.
 
     Args:
-        compare: Time each step against plain JAX on its first calls, and go on with the faster.
+        compare: Check each step's results against plain JAX's, time the two on its first calls,
+            and go on with the faster.
         allocator: Set [glibc's allocator](allocator.md) to keep temporary memory between calls.
+            The peak of memory then has no bound.
 
     >>> import jax, jaxfuse
-    >>> jaxfuse.enable(allocator=False)
+    >>> jaxfuse.enable()
     >>> step = jax.jit(lambda x, heads: [x @ w for w in heads])
     >>> y = step(jax.numpy.ones((512, 256)), [jax.numpy.ones((256, 2))] * 12)
     >>> jaxfuse.disable()
@@ -49,14 +51,14 @@ def enable(
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False; got {value!r}.")
     disable()
-    obstacle = "JAXFUSE_DISABLE is set" if disabled() else glibc.obstacle()
-    watch = Watch(compare, obstacle if allocator else "you asked for that")
-    # As early as can be: before XLA's threads start, and before any settings of the script's own.
-    if watch.may_set_allocator and glibc.is_sure_of_a_cpu():
-        glibc.share_one_arena()
-        watch.shares_one_arena = True
-        watch.runs_on("cpu", is_timed=compare)
-    _latest = watch, Everywhere(dataclasses.replace(options, watch=watch))
+    watch = Watch(compare, allocator)
+    if allocator:
+        watch.allocator_obstacle = "JAXFUSE_DISABLE is set" if disabled() else glibc.obstacle()
+    # A comparison sets it later, once it has timed a step without it.
+    if not compare:
+        watch.set_allocator()
+    options = dataclasses.replace(options, watch=watch)
+    _latest = options, Everywhere(options)
 
 
 def disable() -> None:
@@ -65,18 +67,20 @@ def disable() -> None:
     Functions that were jitted since `enable` stay decorated, and `summary` still knows them.
     """
     if _latest:
-        watch, everywhere = _latest
-        everywhere.stop()
-        glibc.stop_keeping()
-        watch.ended = watch.ended or time.perf_counter()
+        _latest[1].stop()
+        latest().stop()
 
 
 def summary() -> Summary:
     """[The verdict](command.md#the-verdict) on the steps since the last `enable`. Print it."""
-    return Summary(latest())
+    return Summary(latest(), _options().sees_calls)
 
 
 def latest() -> Watch:
+    return cast(Watch, _options().watch)
+
+
+def _options() -> Options:
     if _latest is None:
         raise RuntimeError("There is no summary yet. Call jaxfuse.enable() before jax.jit.")
     return _latest[0]

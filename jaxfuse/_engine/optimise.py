@@ -44,11 +44,11 @@ def optimise(
     """While `explaining`, it records its reasons."""
     if reason := _reason_to_leave(program):
         return Outcome(program.source, notes=[f"{reason}: it runs as written."])
-    with failure.survivable(options):
+    with failure.survivable(options, inputs=program.source.invars):
         if options.platform or len(setting.platforms) == 1:
             return _for_one_platform(program, options, setting, explaining, may_run, heat)
         return _for_each_platform(program, options, setting)
-    return Outcome(program.source, notes=[failure.note(options)])
+    return Outcome(program.source, notes=[failure.note(options.failures[-1])])
 
 
 def report_on(program: Program, outcome: Outcome) -> Report:
@@ -97,7 +97,10 @@ def _for_one_platform(
         return undone(outcome, "The race went to the program as written.")
     if verdict.fits or not outcome.is_memory_in_doubt:
         return outcome
-    if cause := trial.compiling_obstacle(program, setting):
+    cause, written = trial.compiling_obstacle(program, setting), _as_written(program, options)
+    excess = None if cause else memory_check.excess(written, outcome.jaxpr, options, setting)
+    if excess is None:
+        cause = cause or "this backend gives no figure"
         notes.append(
             f"The compiler cannot be asked about its memory, since {cause}. So it has no"
             " rewrite that could pass the bound."
@@ -105,8 +108,7 @@ def _for_one_platform(
         outcome = (outcome if is_symbolic else plan(False, True))._replace(notes=notes)
         reason = "Together with the other rewrites, it could need too much memory."
         return undone(outcome, reason) if outcome.is_memory_in_doubt else outcome
-    written = _as_written(program, options)
-    if not (excess := memory_check.excess(written, outcome.jaxpr, options, setting)):
+    if not excess:
         return outcome
     note = (
         f"By the compiler's count, the rewrites would be {display.size(excess)} over the bound"

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jaxfuse._base import compat, ratios, timing
+from jaxfuse._base import compat, determinism, ratios, timing
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.jitted import jit
-from jaxfuse._base.options import Options, asks_for_determinism
+from jaxfuse._base.options import Options
 from jaxfuse._base.steps import ESTIMATED, WRITTEN
 from jaxfuse._engine import memory_check, results, trial, tuning_cache
 from jaxfuse._engine.program import Program
@@ -80,7 +80,7 @@ def verdict(
     except _CalledOff as reason:
         summary = untimed(str(reason)).note
     except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
-        is_full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+        is_full = _is_out_of_memory(error)
         # From its second call, a compiled program reports a full device by a `ValueError`.
         if isinstance(error, ValueError) and not is_full:
             raise
@@ -89,7 +89,11 @@ def verdict(
     winner = winner or race.favourite
     entry = Entry(winner=winner, summary=summary, programs=race.evidence)
     tuning_cache.store(key(), entry, is_lasting)
-    return Verdict(winner, summary, "seconds" in race.evidence[winner])
+    return Verdict(winner, summary, {"seconds", "temp_bytes"} <= race.evidence[winner].keys())
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
 def stored(
@@ -161,7 +165,7 @@ def obstacle(program: Program, options: Options, setting: Setting) -> str | None
     is_unasked = options.policy != "measure"
     if is_unasked and jax.process_count() > 1:
         return "the job has several processes"
-    if is_unasked and (options.is_deterministic or asks_for_determinism({})):
+    if is_unasked and (options.is_deterministic or determinism.is_asked_for({})):
         return "XLA is asked to be deterministic"
     return None if options.time_budget else "time_budget is 0"
 
@@ -204,39 +208,58 @@ class _Race:
         return winner, " ".join([timed, *remarks])
 
     def _starters(self, room: float) -> tuple[dict[str, timing.Call], list[str]]:
-        """Each program is compiled and run once. One that is wrong or too large does not start."""
+        """Each program is compiled and run once. One that fails, is wrong or is too large drops."""
         inputs = functools.cache(lambda: trial.inputs_for(self.program.source, self.setting))
         calls, remarks, expected = {}, [], []
-        order = sorted(self.entrants, key=lambda name: name != self.original)
-        for index, name in enumerate(order):
-            entrant, start = self.entrants[name], self.clock.now()
-            jaxpr = trial.sure_to_end(entrant.jaxpr)
-            types = trial.stand_ins_for(jaxpr, entrant.setting)
-            compiled: Any = jit(functools.partial(compat.evaluate, jaxpr)).lower(*types).compile()
-            sizes, compiling = compiled.memory_analysis(), self.clock.now() - start
-            temporary = self.evidence[name]["temp_bytes"] = sizes.temp_size_in_bytes
-            before = self.evidence[self.original]["temp_bytes"]
-            if memory_check.over_the_bound(before, temporary, self.options):
+        for name in sorted(self.entrants, key=lambda name: name != self.original):
+            try:
+                started = self._started(name, inputs, room)
+            except jax.errors.JaxRuntimeError as error:
+                if name == self.original or _is_out_of_memory(error):
+                    raise
+                remarks.append(self._drop(name, "could not be compiled and run"))
+                continue
+            if started is None:
                 remarks.append(self._drop(name, "would pass the bound on memory"))
                 continue
-            held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + temporary
-            if self.agree(held > room):
-                raise MemoryError
-            operands = jax.device_put([*entrant.prepare(*inputs())], [x.sharding for x in types])
-            call = functools.partial(compiled, *jax.block_until_ready(operands))
-            start = self.clock.now()
-            found = jax.block_until_ready(call())
-            running = (2 + LEAST_ROUNDS) * len(order) * (self.clock.now() - start)
-            needed = (len(order) - index - 1) * compiling + running
-            if not index and self.agree(self.clock.now() + needed > self.deadline):
-                raise _CalledOff("that would take longer than time_budget")
-            found = results.samples(found)
+            call, found = started
             expected = expected or found
             if self.agree(results.agree(expected, found, self.program.source)):
                 calls[name] = call
             else:
                 remarks.append(self._drop(name, "gave other results on made-up inputs"))
         return {name: calls[name] for name in self.entrants if name in calls}, remarks
+
+    def _started(
+        self, name: str, inputs: Callable[[], Sequence[Any]], room: float
+    ) -> tuple[timing.Call, list[Any]] | None:
+        """Its call, and samples of its results. None if it needs too much memory."""
+        entrant, start = self.entrants[name], self.clock.now()
+        jaxpr = trial.sure_to_end(entrant.jaxpr)
+        types = trial.stand_ins_for(jaxpr, entrant.setting)
+        compiled: Any = jit(functools.partial(compat.evaluate, jaxpr)).lower(*types).compile()
+        compiling = self.clock.now() - start
+        if sizes := memory_check.sizes_of(compiled):
+            self.evidence[name]["temp_bytes"] = sizes.temporary
+            before = self.evidence[self.original]["temp_bytes"]
+            if memory_check.over_the_bound(before, sizes.temporary, self.options):
+                return None
+            if self.agree(sizes.arguments + sizes.results + sizes.temporary > room):
+                raise MemoryError
+        operands = jax.device_put([*entrant.prepare(*inputs())], [x.sharding for x in types])
+        call = functools.partial(compiled, *jax.block_until_ready(operands))
+        found, is_too_slow = self._run_once(call, compiling)
+        # A first run also loads kernels and sets up libraries, so only a second one tells.
+        if name == self.original and is_too_slow and self._run_once(call, compiling)[1]:
+            raise _CalledOff("that would take longer than time_budget")
+        return call, found
+
+    def _run_once(self, call: timing.Call, compiling: float) -> tuple[list[Any], bool]:
+        """Samples of the results, and whether a race at that pace would miss the deadline."""
+        start, count = self.clock.now(), len(self.entrants)
+        found = jax.block_until_ready(call())
+        needed = (count - 1) * compiling + (2 + LEAST_ROUNDS) * count * (self.clock.now() - start)
+        return results.samples(found), self.agree(self.clock.now() + needed > self.deadline)
 
     def _drop(self, name: str, reason: str) -> str:
         if name == self.favourite:

@@ -29,8 +29,16 @@ def samples(results: Sequence[jax.Array]) -> list[np.ndarray]:
         # An odd step meets every column of the usual widths.
         return np.asarray(whole).ravel()[:: x.size // MOST_ENTRIES | 1].copy()
 
-    numbers = (x for x in results if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool)
-    return list(map(sample, numbers))
+    arrays = (x for x in results if isinstance(x, jax.Array))
+    return [sample(jax.random.key_data(x) if _is_key(x) else x) for x in arrays]
+
+
+def distances(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> np.ndarray:
+    """For each result, the norm of the difference, where a finite value is expected."""
+    with np.errstate(all="ignore"):
+        pairs = ((a.astype(complex), b.astype(complex)) for a, b in zip(expected, found))
+        norms = [np.linalg.norm((a - b)[np.isfinite(a)]) for a, b in pairs]
+    return np.nan_to_num(norms, nan=np.inf, posinf=np.inf)
 
 
 def agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], source: Jaxpr) -> bool:
@@ -46,6 +54,10 @@ def agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], source: J
     with np.errstate(all="ignore"):
         far = (~(np.abs(a - b) <= TOLERANCE * max(n, least)) for (a, b), n in zip(pairs, sizes))
         return all(own.sum() <= OUTLIERS * own.size for own in far)
+
+
+def _is_key(value: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def _is_float(value: Any) -> bool:

@@ -24,6 +24,7 @@ from jaxfuse._graph.mapping import with_each_eqn
 from jaxfuse._graph.pinning import as_written_if_exact
 from jaxfuse._graph.primitives import CONTRACTIONS
 from jaxfuse._rules import matching
+from jaxfuse._rules.cpu.convolutions import order
 
 RULES = [(rule, importlib.import_module(f"jaxfuse._rules.{rule.module}")) for rule in TABLE]
 
@@ -76,7 +77,8 @@ def rewrite(
 class _Rewriter:
     def __init__(self, planner: Planner, loader: Loader, recomputes: bool) -> None:
         self.planner = planner
-        self.rules = [(rule, module) for rule, module in RULES if planner.uses(rule.name)]
+        here = (pair for pair in RULES if planner.is_cpu or not pair[0].is_for_cpu)
+        self.rules = [(rule, x) for rule, x in here if planner.uses(rule.name) or rule.repairs]
         self.loader = loader
         self.recomputes = recomputes
         self.bodies: list[Graph] = []
@@ -107,7 +109,7 @@ class _Rewriter:
             return
         unpack_inside(graph, eqn, self.loader)
         bodies = bodies_of(eqn)
-        if _is_open_loop(eqn):
+        if _is_open_loop(eqn) and not (self.planner.is_cpu and order.must_stay_in(graph, eqn)):
             self._enter_loop(graph, eqn, bodies)
             return
         new = [self._rewritten(graph, eqn, body) for body in bodies]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.extend.core.primitives import jit_p
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Spec
+from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import Options
 from jaxfuse._base.timing import Clock
 from jaxfuse._engine.program import Program
@@ -26,18 +28,17 @@ from jaxfuse._graph.graph import explicit_spec, partition_spec
 from jaxfuse._graph.loop import ASSUMED_STEPS
 from jaxfuse._graph.mapping import with_each_eqn
 
-FOREIGN_CODE = (
-    "callback",
-    "ffi_call",
-    "pallas_call",
-    "call_exported",
-    "call_tf",
-    "custom_partition",
-)
 # Of a while loop, on made-up inputs.
 LEAST_STEPS, MOST_STEPS = ASSUMED_STEPS, 32
+FOREIGN = "it calls code outside JAX"
 ELSEWHERE = "it is built for a platform other than this one"
 _BOUNDED_SCOPE = "jaxfuse_bounded"
+# Words in the names of JAX's own ways to reach other code.
+_WAYS_OUT = "callback", "ffi_call", "pallas_call", "call_exported", "call_tf", "custom_partition"
+# A call of any kernel but those of XLA itself and of JAX's linear algebra.
+_FOREIGN_KERNEL = re.compile(
+    r'custom_call @(?!"?(?:Sharding|(?:mhlo|xla|sdy)\.|lapack_|(?:cu|hip)(?:solver|sparse|_)))'
+)
 
 
 def obstacle(program: Program, options: Options, setting: Setting) -> str | None:
@@ -47,14 +48,19 @@ def obstacle(program: Program, options: Options, setting: Setting) -> str | None
         return "it has effects"
     if has_while(source) and compat.contains(sure_to_end(source), _is_unbounded):
         return "a while loop in a solver might not end on made-up inputs"
-    if compat.contains(source, _is_foreign):
-        return "it calls code outside JAX"
+    if is_foreign(source):
+        return FOREIGN
     return compiling_obstacle(program, setting) if is_at_hand(options, setting) else ELSEWHERE
 
 
 def needs_real_inputs(jaxpr: Jaxpr) -> bool:
     """Whether a trial cannot run it, or would only guess at the length of a loop."""
-    return bool(jaxpr.effects) or has_while(jaxpr) or compat.contains(jaxpr, _is_foreign)
+    return bool(jaxpr.effects) or has_while(jaxpr) or is_foreign(jaxpr)
+
+
+def is_foreign(jaxpr: Jaxpr) -> bool:
+    """Whether it runs code that JAX did not make, which may have effects or distrust no input."""
+    return compat.contains(jaxpr, _is_foreign)
 
 
 def is_at_hand(options: Options, setting: Setting) -> bool:
@@ -219,4 +225,12 @@ def _sharding(
 
 
 def _is_foreign(eqn: JaxprEqn) -> bool:
-    return any(word in eqn.primitive.name for word in FOREIGN_CODE)
+    """A library's own primitive may be plain JAX, or a kernel. Only its lowering tells."""
+    if any(word in eqn.primitive.name for word in _WAYS_OUT):
+        return True
+    if compat.name_of(eqn) or any(True for _ in jaxprs_in_params(eqn.params)):
+        return False
+    with contextlib.suppress(Exception), unnoticed():
+        alone = jit(functools.partial(eqn.primitive.bind, **eqn.params))
+        return bool(_FOREIGN_KERNEL.search(alone.lower(*map(compat.aval, eqn.invars)).as_text()))
+    return True

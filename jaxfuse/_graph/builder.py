@@ -30,6 +30,11 @@ def is_on_device(atom: Atom) -> bool:
     return getattr(atom.aval, "memory_space", jax.memory.Space.Device) == jax.memory.Space.Device
 
 
+def at_least_float32(*dtypes: Any) -> np.dtype:
+    """A type to compute in. Narrow ones are left out, since JAX refuses to promote float8."""
+    return np.result_type(np.float32, *(x for x in dtypes if np.dtype(x).itemsize >= 4))
+
+
 def zero_for(like: Atom) -> Literal:
     """A scalar of the same type."""
     dtype = aval(like).dtype

@@ -59,7 +59,8 @@ def splice_in(
     for traced in jaxpr.eqns:
         eqn = within(build.like, traced)
         eqn.source_info = eqn.source_info.replace(traceback=build.like.source_info.traceback)
-        if varying and varying.varying:
+        # An `iota` has no operand to vary, so its readers make it vary.
+        if varying and varying.varying and eqn.invars:
             own = (values[x] if isinstance(x, Var) else x for x in eqn.invars)
             results = Builder(graph, eqn).emit_all(eqn.primitive, [*map(vary, own)], **eqn.params)
             values.update(zip(eqn.outvars, results))

@@ -175,7 +175,7 @@ def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -
             found = capture(fn, (params, *args), kwargs)
         return Plan(fn, tree, *choose_packs(found, tree.leaves, identity))
     packs = [names.named(Pack.of(leaf, "jaxfuse failed on this function.")) for leaf in tree.leaves]
-    return Plan(fn, tree, packs, Report(0, 0, (), (failure.note(options),)))
+    return Plan(fn, tree, packs, Report(0, 0, (), (failure.note(options.failures[-1]),)))
 
 
 def load_plan(path: str | os.PathLike[str], fn: Callable[..., Any], params: Any = None) -> Plan:

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import failure
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
+from jaxfuse._choose.proposal import Offer, Proposal
 from jaxfuse._graph import sharding
 from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.builder import Builder, entries, shape
@@ -34,6 +34,10 @@ class Match:
         self.function, self.operands, self.settings = function, operands, settings
 
 
+class Repair(Match):
+    """It keeps the values that another rewrite would change, so no option can turn it down."""
+
+
 def apply(name: str, rule: ModuleType, graph: Graph, planner: Planner) -> None:
     for eqn in graph.of_kind(rule.OPERATIONS):
         graph.refresh(eqn)
@@ -43,9 +47,12 @@ def apply(name: str, rule: ModuleType, graph: Graph, planner: Planner) -> None:
             try:
                 found = rule.match(graph, eqn)
             except Refusal as refusal:
-                planner.near_miss(graph, name, [eqn], *refusal.args)
+                if planner.uses(name):
+                    planner.near_miss(graph, name, [eqn], *refusal.args)
                 continue
-            if found is not None:
+            if isinstance(found, Repair):
+                planner.insist(Offer(graph, name, [eqn], _propose(graph, found, [eqn])))
+            elif found is not None and planner.uses(name):
                 planner.rewrite(graph, name, [eqn], functools.partial(_propose, graph, found))
 
 

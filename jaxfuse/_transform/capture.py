@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Var
 from jax.interpreters import partial_eval as pe
 from jaxfuse._base import compat
-from jaxfuse._base.jitted import is_jitted, jit, options_of_jit
+from jaxfuse._base.jitted import static_among
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
 from jaxfuse._transform import arguments, setting, statics, wrappers
+from jaxfuse._transform.call import Call
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,25 @@ class Captured:
         return setting.from_arguments(self.program, self.options, self.operands)
 
 
+def as_its_jit_takes_them(
+    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """A `jax.jit` traces any number that is not static, so that is an input of its program."""
+    if wrappers.is_equinox_jit(fn) or (options := wrappers.options_of_its_jit(fn)) is None:
+        return args, kwargs
+    call = Call(args, kwargs, static_among(options))
+    is_number = [isinstance(x, int | float | complex | np.generic) for x in call.arrays]
+    arrays = (jnp.asarray(x) if own else x for x, own in zip(call.arrays, is_number))
+    return call.holding(arrays) if any(is_number) else (args, kwargs)
+
+
 def capture(
     original: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Captured:
     """The program's last inputs are the arrays among the arguments, in order."""
     options = wrappers.options_of(original)
     fn, own = arguments.unbound(wrappers.plain_source(original))
-    # One that has been pickled no longer shows its options.
-    if is_jitted(fn) and vars(fn) and (found := options_of_jit(fn))[1]["compiler_options"]:
-        # Inside a trace, JAX refuses or ignores them.
-        fn = jit(found[0], **found[1] | {"compiler_options": None})
+    fn = wrappers.without_compiler_options(fn)
     args = (*own, *args)
     arrays = list(filter(statics.is_array, jax.tree.leaves((args, dict(kwargs)))))
     paths: list[str | None] = []

@@ -52,14 +52,12 @@ def timed(found: Captured, rounds: int = ROUNDS) -> Comparison:
 def _advice(call: timing.Call) -> str:
     if jax.default_backend() != "cpu" or allocator.is_keeping() or allocator.obstacle():
         return ""
-    before = allocator.faulted_bytes()
+    before = allocator.usage().faulted_bytes
     jax.block_until_ready(call())
-    if (fresh := allocator.faulted_bytes() - before) <= allocator.NOTICEABLE_BYTES:
+    if (fresh := allocator.usage().faulted_bytes - before) <= allocator.NOTICEABLE_BYTES:
         return ""
-    return (
-        f"Each call maps {display.size(fresh)} of memory afresh, and pays for its page faults."
-        " jaxfuse.enable() on the program's first line sets the allocator to keep that memory."
-    )
+    cost = f"Each call maps {display.size(fresh)} of memory afresh, and pays for its page faults."
+    return f"{cost} {allocator.OFFER}"
 
 
 def _on_device(value: Any) -> Any:

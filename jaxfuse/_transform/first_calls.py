@@ -1,6 +1,7 @@
 """Time a step on its own first calls, and let its programs take turns.
 
-Every call runs once, on its real arguments, so effects, donation and loops need no special case.
+Every call runs once on its real arguments, so effects, donation and loops need no special case.
+Only the check of results runs a program once more, and only one that has no effects.
 """
 
 import contextlib
@@ -9,7 +10,9 @@ import functools
 import random
 import threading
 import time
-from collections.abc import Callable, Generator
+import warnings
+import weakref
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +20,12 @@ from jaxfuse._base import allocator, compat, failure, ratios, timing
 from jaxfuse._base.compat import calls
 from jaxfuse._base.jitted import INLINE, jit, options_of_jit, static_among
 from jaxfuse._base.options import Options
-from jaxfuse._base.steps import WRITTEN, Step
+from jaxfuse._base.steps import WRITTEN, Check, Step
 from jaxfuse._engine import heat, memory_check, profiling, race, trial
 from jaxfuse._engine.heat import Heat
 from jaxfuse._graph.primitives import is_contraction
+from jaxfuse._transform import cross_check
+from jaxfuse._transform.call import Call
 
 # Calls that show how long a program takes. A race has at least as many rounds, if it has the time.
 SAMPLES, MOST_ROUNDS = 5, 20
@@ -30,18 +35,11 @@ CLEAR = 0.03
 LONGEST_PROFILED_LOOP = 0.05
 
 
-class Call(NamedTuple):
-    args: Any
-    kwargs: Any
-    arrays: list[jax.Array]
-
-
 class _Turn(NamedTuple):
     program: str
     # Where its time goes, besides `Step.timed`.
     times: list[float] | None = None
-    # Something to do first, with the call's arguments.
-    prepare: Callable[[Call], None] | None = None
+    compiles_rivals: bool = False
     is_profiled: bool = False
 
 
@@ -60,7 +58,12 @@ class FirstCalls:
         step.preparing += time.perf_counter() - start
         if self._first.is_racing:
             self._compile(self._first, call)
-        self._turns = self._schedule()
+        # Its step's jaxpr, until the results have been checked.
+        self._unchecked = jaxpr if options.compares and self._rivals() else None
+        if self._unchecked and (cause := cross_check.obstacle(jaxpr)):
+            self._unchecked, step.unchecked = None, cause
+        # By a proxy, so that no cycle keeps the compiled programs and their constants alive.
+        self._turns = FirstCalls._schedule(weakref.proxy(self))
         self._turn = next(self._turns, None)
 
     def answer(self, call: Call, may_hand_over: bool) -> calls.Answer:
@@ -68,7 +71,8 @@ class FirstCalls:
         is_free = self._lock.acquire(blocking=False)
         try:
             if is_free and self._turn:
-                return calls.asking_again(self._take_turn(self._turn, call))
+                take = self._take_checked_turn if self._unchecked else self._take_turn
+                return calls.asking_again(take(self._turn, call))
         finally:
             if is_free:
                 self._lock.release()
@@ -78,13 +82,14 @@ class FirstCalls:
             return calls.passed_on(program, call.args, call.kwargs)
 
     def _schedule(self) -> Generator[_Turn]:
-        """Each turn is one call. So a step that is called twice compiles no rival."""
+        """Each turn is one call. So unless it is checked, a step called twice compiles no rival."""
         step, watch = self.step, self._options.watch
         if not (watch or self._rivals()):
             return
-        yield from [_Turn(step.winner)] * 2
+        # Not from a list, since the check at the first call may change the winner.
+        yield from (_Turn(step.winner) for _ in range(2))
         if self._rivals():
-            yield _Turn(step.winner, prepare=self._compile_rivals)
+            yield _Turn(step.winner, compiles_rivals=True)
         names = list(self._programs) or [step.winner]
         plainest = WRITTEN if WRITTEN in names else step.winner
         if watch and watch.may_set_allocator and step.faults:
@@ -93,7 +98,7 @@ class FirstCalls:
             watch.set_allocator()
             yield _Turn(plainest)
         if len(names) > 1:
-            yield from self._race(names)
+            yield from FirstCalls._race(self, names)
         if self._options.compares and self._compiled:
             yield _Turn(step.winner, is_profiled=self._is_worth_a_profile())
         if len(names) == 1:
@@ -124,7 +129,7 @@ class FirstCalls:
     def _rivals(self) -> list[str]:
         programs = self._first.programs if self._first.lowerings == 1 else {}
         distinct = dict.fromkeys(race.representatives(programs).values())
-        return [name for name in distinct if name != self._first.entrant]
+        return [name for name in distinct if name not in self.step.compiling]
 
     def _compile(self, its: Heat, call: Call) -> None:
         start, program = time.perf_counter(), _twin(self._jitted)
@@ -141,22 +146,64 @@ class FirstCalls:
             step.winner = name
         if its.obstacle:
             its.is_racing = False
-            step.remarks.append(f"It was not compared, since {its.obstacle}.")
+            step.unchecked = its.obstacle
+            step.remarks.append(f"It was not timed, since {its.obstacle}.")
 
     def _compile_rivals(self, call: Call) -> None:
         """Before any runs, so that a failure costs nothing but the race."""
         with failure.survivable(self._options, "it is not timed"), jax.no_tracing(False):
             for name in self._rivals():
                 self._compile(Heat(self._options, True, name), call)
-        sizes = {name: each.memory_analysis() for name, each in self._compiled.items()}
-        plain = sizes.get(WRITTEN, sizes[self.step.winner]).temp_size_in_bytes
-        room = (self._options.clock or timing.Clock()).free_bytes()
+        compiled = self._compiled.items()
+        sizes = {name: own for name, x in compiled if (own := memory_check.sizes_of(x))}
         for name in sizes.keys() - {self.step.winner}:
-            own = sizes[name].temp_size_in_bytes
-            fresh = own + sizes[name].output_size_in_bytes - sizes[name].alias_size_in_bytes
-            if fresh > room or memory_check.over_the_bound(plain, own, self._options):
+            own, plain = sizes[name], sizes.get(WRITTEN, sizes[self.step.winner])
+            is_over = memory_check.over_the_bound(plain.temporary, own.temporary, self._options)
+            if is_over or own.temporary + own.results - own.reused > self._free_bytes():
                 del self._programs[name]
                 self.step.remarks.append(f"The program {name!r} needs too much memory to be timed.")
+
+    def _free_bytes(self) -> float:
+        return (self._options.clock or timing.Clock()).free_bytes()
+
+    def _take_checked_turn(self, turn: _Turn, call: Call) -> Any:
+        """The plain program answers the first call, so that no wrong result gets out."""
+        step, jaxpr, self._unchecked = self.step, self._unchecked, None
+        self._compile_rivals(call)
+        plain = race.representatives(self._first.programs).get(WRITTEN, WRITTEN)
+        if not (check := self._started_check(jaxpr, call, plain)):
+            return self._take_turn(turn, call)
+        result = self._take_turn(_Turn(plain), call)
+        findings, step.unchecked = {}, "the check failed"
+        with failure.survivable(self._options, "its results are not compared"):
+            findings = check.after_the_call(functools.partial(self._run, plain), result)
+        step.check = max(findings.values(), key=list(Check).index, default=None)
+        if step.check and step.differs:
+            step.winner, self._programs = plain, {plain: self._programs[plain]}
+            self._turn = _Turn(plain)
+            # At once, since the summary may be hours away.
+            warnings.warn(f"jaxfuse: {step.name}: {step.check.value}", RuntimeWarning, stacklevel=1)
+        return result
+
+    def _started_check(self, jaxpr: Any, call: Call, plain: str) -> cross_check.CrossCheck | None:
+        if plain not in self._programs:
+            self.step.unchecked = "its plain program could not be run"
+            return None
+        compiled = self._compiled[plain]
+        donated = [x.donated for x in jax.tree.leaves(compiled.args_info)]
+        copied = sum(getattr(x, "nbytes", 0) for x, own in zip(call.arrays, donated) if own)
+        sizes = memory_check.sizes_of(compiled)
+        self.step.unchecked = "there is no room to run it twice"
+        if copied + (sizes.temporary + sizes.results if sizes else 0) > self._free_bytes():
+            return None
+        check = cross_check.CrossCheck(jaxpr, call, donated)
+        # An error that the arguments cause is raised again, by the call itself.
+        self.step.unchecked = "a second run failed"
+        with contextlib.suppress(Exception):
+            others = self._programs.keys() - {plain}
+            check.before_the_call({x: functools.partial(self._run, x) for x in others})
+            return check
+        return None
 
     def _is_worth_a_profile(self) -> bool:
         is_short = self.step.timed[-1] < LONGEST_PROFILED_LOOP
@@ -164,17 +211,17 @@ class FirstCalls:
 
     def _take_turn(self, turn: _Turn, call: Call) -> Any:
         step = self.step
-        if turn.prepare:
-            turn.prepare(call)
+        if turn.compiles_rivals:
+            self._compile_rivals(call)
         _wait_for(call.arrays)
         profile = profiling.Recording() if turn.is_profiled else contextlib.nullcontext()
         with profile, self._running(turn.program) as program:
-            faulted, start = allocator.faulted_bytes(), time.perf_counter()
+            faulted, start = allocator.usage().faulted_bytes, time.perf_counter()
             _compilations.last = start
             result = program(*call.args, **call.kwargs)
             _wait_for(jax.tree.leaves(result))
             end, compiled = time.perf_counter(), max(start, _compilations.last)
-        step.faults = allocator.faulted_bytes() - faulted > allocator.NOTICEABLE_BYTES
+        step.faults = allocator.usage().faulted_bytes - faulted > allocator.NOTICEABLE_BYTES
         step.preparing += compiled - start
         self._note_time(turn, end - compiled)
         with failure.survivable(self._options, "it is not timed"):
@@ -188,6 +235,10 @@ class FirstCalls:
         self.step.timed.append(seconds)
         if turn.times is not None:
             turn.times.append(seconds)
+
+    def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        with self._running(name) as program:
+            return program(*args, **kwargs)
 
     @contextlib.contextmanager
     def _running(self, name: str) -> Generator[Any]:

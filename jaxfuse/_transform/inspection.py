@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from jaxfuse._base import failure
 from jaxfuse._base.report import Comparison, Report
 
 # A plan, and each function that it makes, holds its report under this name.
@@ -30,13 +31,17 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     if of_plan is not None and not args:
         return of_plan
     from jaxfuse._engine.optimise import optimise, report_on
-    from jaxfuse._transform.capture import capture
+    from jaxfuse._engine.program import Outcome
+    from jaxfuse._transform.capture import as_its_jit_takes_them, capture
     from jaxfuse._transform.lowering import inside_a_program
 
-    found = capture(fn, args, kwargs)
+    found = capture(fn, *as_its_jit_takes_them(fn, args, kwargs))
     with inside_a_program():
         program, options = found.program.low, found.options
-        outcome = optimise(program, options, found.setting, explaining=True, may_run=False)
+        if earlier := failure.earlier(options, program.source.invars):
+            outcome = Outcome(program.source, notes=[failure.note(earlier)])
+        else:
+            outcome = optimise(program, options, found.setting, explaining=True, may_run=False)
     report = report_on(program, outcome)
     return dataclasses.replace(report, weights=of_plan.weights) if of_plan else report
 
@@ -52,7 +57,7 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     >>> result.max_error
     0.0
     """
-    from jaxfuse._transform.capture import capture
+    from jaxfuse._transform.capture import as_its_jit_takes_them, capture
     from jaxfuse._transform.comparison import timed
 
-    return timed(capture(fn, args, kwargs))
+    return timed(capture(fn, *as_its_jit_takes_them(fn, args, kwargs)))

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 from jax.interpreters import mlir
 from jaxfuse._base import compat, failure
 from jaxfuse._base.compat import Jaxpr
@@ -16,7 +15,6 @@ from jaxfuse._engine import heat
 from jaxfuse._engine.heat import Heat
 from jaxfuse._engine.optimise import optimise, report_on
 from jaxfuse._engine.program import Outcome, Program
-from jaxfuse._engine.rewrite import Setting
 from jaxfuse._transform import setting
 
 _suspended = contextvars.ContextVar("jaxfuse_suspended", default=False)
@@ -51,38 +49,37 @@ def lower(
 ) -> Any:
     its_heat = heat.current(options) if is_outermost() else None
     with inside_a_program():
-        with failure.survivable(options):
-            jaxpr = program.source
-            if not _suspended.get():
-                known = setting.from_lowering(program, options, context, args)
-                outcome = optimise(program, options, known, bool(options.watch), heat=its_heat)
-                jaxpr = outcome.jaxpr
-                _note(name, program, options, known, outcome, its_heat)
-            with compat.undone_on_failure(context):
-                if program.has_state:
-                    return _by_tracing(context, jaxpr, args)
-                return compat.lower_in_place(context, jaxpr, args)
+        if _suspended.get():
+            return _lowered(context, args, program, program.source)
+        with failure.survivable(options, inputs=program.source.invars):
+            known = setting.from_lowering(program, options, context, args)
+            outcome = optimise(program, options, known, bool(options.watch), heat=its_heat)
+            results = _lowered(context, args, program, outcome.jaxpr)
+            _note(name, program, options, outcome, its_heat)
+            return results
+        outcome = Outcome(program.source, notes=[failure.note(options.failures[-1])])
+        _note(name, program, options, outcome, its_heat)
         return _by_tracing(context, program.source, args)
 
 
+def _lowered(context: Any, args: Sequence[Any], program: Program, jaxpr: Jaxpr) -> Any:
+    with compat.undone_on_failure(context):
+        if program.has_state:
+            return _by_tracing(context, jaxpr, args)
+        return compat.lower_in_place(context, jaxpr, args)
+
+
 def _note(
-    name: str,
-    program: Program,
-    options: Options,
-    known: Setting,
-    outcome: Outcome,
-    its: Heat | None,
+    name: str, program: Program, options: Options, outcome: Outcome, its: Heat | None
 ) -> None:
     report = report_on(program, outcome) if options.watch else None
     if its:
         its.lowerings, its.report = its.lowerings + 1, report
         if its.entrant in its.programs:
-            # The bound on memory may have undone them.
+            # The bound on memory, or a failure, may have undone them.
             its.programs[its.entrant] = outcome.rewrites
     elif options.watch and report:
         options.watch.steps.append(Step(name, reports={ESTIMATED: report}))
-        if known.compiler and known.platforms == ("cpu",):
-            options.watch.runs_on(jax.default_backend())
 
 
 def _by_tracing(context: Any, jaxpr: Jaxpr, args: Sequence[Any]) -> Any:

@@ -10,7 +10,7 @@ import jax
 from jaxfuse._base import failure
 from jaxfuse._base.jitted import jit, options_of_jit, static_among
 from jaxfuse._base.options import Options, disabled
-from jaxfuse._transform import arguments
+from jaxfuse._transform import arguments, sharing
 
 Function = Callable[..., Any]
 # `functools.wraps` copies this to any wrapper, so `explain` finds it through `jax.jit`.
@@ -20,14 +20,15 @@ OPTIONS_ATTRIBUTE = "_jaxfuse_options"
 class _Merging:
     """What a twin compiles in place of a function.
 
-    JAX's caches go by this object, and a script may jit one function again and again. So under
-    `enable` there is one for as long as the function lives, which only the twins keep alive.
+    JAX's caches go by this object, and a script may jit one function again and again. So there
+    is one for as long as the function lives, which only the twins keep alive.
     """
 
     __slots__ = ("__weakref__", "_fn", "_options", "_static")
 
     def __init__(self, fn: Function, options: Options, static: dict[str, Any]) -> None:
-        self.__setstate__((fn, options, static))
+        self._fn: Callable[[], Any] = weakref.ref(fn)
+        self._options, self._static = options, static
 
     @property
     def __wrapped__(self) -> Function:
@@ -54,7 +55,7 @@ class _Merging:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         fn, self._options, self._static = state
-        self._fn: Callable[[], Any] = weakref.ref(fn) if self._options.watch else lambda: fn
+        self._fn = lambda: fn
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn, options, call = self._fn(), self._options, None
@@ -69,17 +70,24 @@ class _Merging:
             return fn(*args, **kwargs)
         named = arguments.by_name(fn, args, kwargs)
         paths, bucketed = arguments.leaf_paths(named), arguments.bucketed_sizes(named, options)
+        if _shares_the_plain_trace(options) and not jax.config.values["jax_check_tracer_leaks"]:
+            # JAX keeps this trace. Made here, it needs half the stack for each nested `jit`.
+            jit(fn, **self._static).trace(*args, **kwargs)
         as_written = functools.partial(self._as_written, fn, args, kwargs)
         return call(as_written, options, paths, bucketed, arguments.name_of(fn))
 
     def _as_written(self, fn: Function, args: Any, kwargs: Any) -> Any:
         """In a `jit`, so that JAX's errors name the function and its arguments."""
-        explains = jax.config.values["jax_explain_cache_misses"]
-        if self._options.watch and not explains:
-            # It shares its trace with `eval_shape`, so that a script's Python runs no more often.
+        if _shares_the_plain_trace(self._options):
             return jit(fn, **self._static)(*args, **kwargs)
+        explains = jax.config.values["jax_explain_cache_misses"]
         with jax.explain_cache_misses(False):
             return jit(_anew(fn, explains), **self._static)(*args, **kwargs)
+
+
+def _shares_the_plain_trace(options: Options) -> bool:
+    """With `eval_shape` and the like, so that a script's Python runs no more often."""
+    return bool(options.watch) and not jax.config.values["jax_explain_cache_misses"]
 
 
 def _anew(fn: Function, explains: bool) -> Function:
@@ -93,20 +101,19 @@ def _anew(fn: Function, explains: bool) -> Function:
     return once
 
 
-_merging: weakref.WeakKeyDictionary[Function, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
-
-
 def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambda fn: fn) -> Any:
     """`replace` may put another function in place of the one that `jitted` has."""
     fn, jit_options = options_of_jit(jitted)
     fn = replace(undecorated(fn))
     static = static_among(jit_options)
     try:
-        known = _merging.setdefault(fn, {}) if options.watch else {}
+        merging = _Merging(fn, options, static)
     except TypeError:
         # JAX cannot remember such a function either, and says so when it is called.
         return jitted
-    merging = known.setdefault((options, *static.values()), _Merging(fn, options, static))
+    known = sharing.shared_by(fn, options)
+    if known is not None:
+        merging = known.setdefault((options, *static.values()), merging)
     twin = with_calls_seen(jit(merging, **jit_options), options, known)
     # The function that `merging` has may be an equal one, such as an earlier bound method.
     own = vars(twin) | {"__wrapped__": merging.__wrapped__}
@@ -115,13 +122,15 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
         vars(twin).pop(name, None)
         vars(twin).update({name: own[name]} if name in own else {})
     if options.watch:
-        vars(twin)["clear_cache"] = functools.partial(_clear_caches, jitted, own["clear_cache"])
+        # Not the twin's own method, which would make a cycle.
+        clear = own.get("clear_cache") or jit(merging, **jit_options).clear_cache
+        vars(twin)["clear_cache"] = functools.partial(_clear_caches, jitted, clear)
     return twin
 
 
 def with_calls_seen(jitted: Any, options: Options, known: dict[Hashable, Any] | None = None) -> Any:
-    """If these options time calls. `known` has what earlier `jit`s of the function have seen."""
-    if not options.watch and options.policy != "measure":
+    """If these options ask for that. `known` has what earlier `jit`s of the function have seen."""
+    if not options.sees_calls:
         return jitted
     from jaxfuse._base.compat import calls
     from jaxfuse._transform.watched import Watched

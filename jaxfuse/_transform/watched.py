@@ -1,4 +1,4 @@
-"""A `jax.jit` whose calls are seen: under `enable`, and under "measure"."""
+"""A `jax.jit` whose calls are seen: under `--compare`, `--calls` and "measure"."""
 
 import contextlib
 from collections.abc import Hashable
@@ -7,12 +7,16 @@ from typing import Any
 import jax
 from jaxfuse._base import compat
 from jaxfuse._base.compat import calls
-from jaxfuse._base.jitted import options_of_jit
+from jaxfuse._base.jitted import options_of_jit, static_among
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.recent import RecentByContext
 from jaxfuse._base.steps import Step
 from jaxfuse._transform import arguments
-from jaxfuse._transform.first_calls import Call, FirstCalls, listen_for_compilations
+from jaxfuse._transform.call import Call
+from jaxfuse._transform.first_calls import FirstCalls, listen_for_compilations
+
+# As many as JAX keeps compiled. A step that is forgotten sooner would be timed again and again.
+MOST_STEPS = 8192
 
 
 class Watched:
@@ -22,8 +26,7 @@ class Watched:
         self._jitted, self._options = jitted, options
         fn, own = options_of_jit(jitted)
         self._name = arguments.name_of(fn)
-        self._static_places, self._static_names = own["static_argnums"], own["static_argnames"]
-        self._steps = RecentByContext()
+        self._static, self._steps = static_among(own), RecentByContext(MOST_STEPS)
         # Of its steps with dots, whatever their shapes. Only `--calls` has them all counted.
         self._calls = 0
         if options.watch:
@@ -35,7 +38,7 @@ class Watched:
         return copy
 
     def clear_cache(self) -> None:
-        self._steps = RecentByContext()
+        self._steps = RecentByContext(MOST_STEPS)
         self._jitted.clear_cache()
         calls.intercepted(self._jitted, self._answer).clear_cache()
 
@@ -44,14 +47,13 @@ class Watched:
         is_debugged = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
         if is_debugged or disabled() or compat.situation() != "eager":
             return calls.passed_on(self._jitted, args, kwargs)
-        if (found := self._read(args, kwargs)) is None:
+        if (found := self._call(args, kwargs)) is None:
             return calls.passed_on(self._jitted, args, kwargs)
-        steps, (key, call) = self._steps.within(compat.context()), found
+        steps, (call, key) = self._steps.within(compat.context()), found
         if (first := steps.get(key)) is None:
             first = steps[key] = FirstCalls(self._jitted, self._options, Step(self._name), call)
             if watch:
                 watch.steps.append(first.step)
-                watch.runs_on(jax.default_backend(), is_timed=watch.compares)
         if watch is None:
             return first.answer(call, may_hand_over=True)
         if watch.most_calls is not None and self._calls >= watch.most_calls:
@@ -61,15 +63,10 @@ class Watched:
         first.step.calls += 1
         return calls.counting(answer, first.step)
 
-    def _read(self, args: Any, kwargs: Any) -> tuple[Hashable, Call] | None:
+    def _call(self, args: Any, kwargs: Any) -> tuple[Call, Hashable] | None:
         """None for an argument that JAX cannot take. It has the words for that."""
-        places = [place + len(args) * (place < 0) for place in self._static_places]
-        named = {**dict(enumerate(args)), **kwargs}
-        static = [(x, named.pop(x)) for x in (*places, *self._static_names) if x in named]
         with contextlib.suppress(Exception):
-            hash(tuple(static))
-            leaves, tree = jax.tree.flatten(list(named.values()))
-            # Not weak types, which often change once, after the first call.
-            types = ((x.shape, x.dtype) for x in map(jax.typeof, leaves))
-            return (*static, *named, tree, *types), Call(args, kwargs, leaves)
+            call = Call(args, kwargs, self._static)
+            hash(key := call.key)
+            return call, key
         return None

@@ -9,13 +9,15 @@ import functools
 import inspect
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxfuse._base import failure
-from jaxfuse._base.jitted import function_of, is_jitted, options_of_jit
-from jaxfuse._base.options import Options, asks_for_determinism
+from jaxfuse._base import determinism, failure
+from jaxfuse._base.jitted import function_of, is_jitted, jit, options_of_jit
+from jaxfuse._base.options import Options
+from jaxfuse._transform import sharing
 from jaxfuse._transform.arguments import unbound
 from jaxfuse._transform.twins import OPTIONS_ATTRIBUTE, Function, twin_of, with_calls_seen
 
@@ -36,16 +38,34 @@ def combined(fn: Function, options: Options) -> Function:
     return fn
 
 
+def options_of_its_jit(fn: Any) -> dict[str, Any] | None:
+    """Those of the `jax.jit` that `fn` is or wraps. One that has been pickled shows none."""
+    jitted = fn.jitted_fn if _is_nnx_jit(fn) else fn._cached if is_equinox_jit(fn) else fn
+    return options_of_jit(jitted)[1] if is_jitted(jitted) and vars(jitted) else None
+
+
+def without_compiler_options(fn: Any) -> Any:
+    """Inside a trace, JAX refuses or ignores them."""
+    if not (options := options_of_its_jit(fn)) or not options["compiler_options"]:
+        return fn
+    if is_jitted(fn):
+        return jit(options_of_jit(fn)[0], **options | {"compiler_options": None})
+    copied, name = copy.copy(fn), "jitted_fn" if _is_nnx_jit(fn) else "_cached"
+    object.__setattr__(copied, name, without_compiler_options(getattr(fn, name)))
+    return copied
+
+
 def _twin(fn: Function, options: Options) -> Function:
-    jitted = fn if is_jitted(fn) else _is_nnx_jit(fn) and getattr(fn, "jitted_fn", None)
-    asked = jitted and options_of_jit(jitted)[1]["compiler_options"]
-    if asked and asks_for_determinism(asked):
+    asked = (options_of_its_jit(fn) or {}).get("compiler_options")
+    if asked and determinism.is_asked_for(asked):
         options = dataclasses.replace(options, is_deterministic=True)
+    inner = options_of_jit(fn)[0] if is_jitted(fn) else fn.__wrapped__ if is_equinox_jit(fn) else fn
+    options = sharing.earlier_options(inner, options)
     if is_jitted(fn):
         twin = twin_of(fn, options)
     elif _is_nnx_jit(fn):
         twin = _for_nnx_jit(fn, options)
-    elif _is_equinox_jit(fn):
+    elif is_equinox_jit(fn):
         twin = _for_equinox_jit(fn, options)
     elif isinstance(fn, functools.partial) and _is_any_jit(fn.func):
         twin = functools.partial(combined(fn.func, options), *fn.args, **fn.keywords)
@@ -84,8 +104,19 @@ def _for_equinox_jit(wrapper: Any, options: Options) -> Any:
 
 def _for_plain(original: Function, options: Options) -> Function:
     fn, own = unbound(original)
-    caller = _Caller(fn, options)
+    # What an equal function has left behind would call that one, which may be gone.
+    is_unique = own or type(fn).__eq__ is object.__eq__
+    shared = sharing.shared_by(original, options) if is_unique else None
+    if shared is None:
+        return _wrapped(original, own, _Caller(fn, options))
+    caller, earlier = shared.get((_Caller, options)) or (_Caller(fn, options, True), lambda: None)
+    # The same twin for as long as that lives, since the caches of a `jit` around it go by it.
+    twin = (None if own else earlier()) or _wrapped(original, own, caller)
+    shared[_Caller, options] = caller, weakref.ref(twin)
+    return twin
 
+
+def _wrapped(original: Function, own: tuple[Any, ...], caller: "_Caller") -> Function:
     @functools.wraps(original, updated=() if own else functools.WRAPPER_UPDATES)
     def merging(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:
@@ -95,30 +126,32 @@ def _for_plain(original: Function, options: Options) -> Function:
     return merging
 
 
-@dataclasses.dataclass
 class _Caller:
-    """Made on first use, and again after `cloudpickle`."""
+    """Made on first use, and again after `cloudpickle`. One that is shared holds `fn` weakly."""
 
-    fn: Function
-    options: Options
+    def __init__(self, fn: Function, options: Options, is_shared: bool = False) -> None:
+        self._fn: Function = weakref.proxy(fn) if is_shared else fn
+        self._original = weakref.ref(fn) if is_shared else lambda: fn
+        self._options = options
 
     @functools.cached_property
     def call(self) -> Callable[[Any, Any], Any]:
-        with failure.survivable(self.options):
+        fn = self._fn
+        with failure.survivable(self._options):
             from jaxfuse._transform import plain
 
-            return plain.Caller(self.fn, self.options).call
-        return lambda args, kwargs: self.fn(*args, **kwargs)
+            return plain.Caller(fn, self._options).call
+        return lambda args, kwargs: fn(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Caller, (self.fn, self.options)
+        return _Caller, (self._original(), self._options)
 
 
 def _is_nnx_jit(fn: Any) -> bool:
     return type(fn).__module__.startswith("flax.nnx") and is_jitted(getattr(fn, "jitted_fn", None))
 
 
-def _is_equinox_jit(fn: Any) -> bool:
+def is_equinox_jit(fn: Any) -> bool:
     return (
         type(fn).__module__.startswith("equinox")
         and hasattr(fn, "_static_fun")
@@ -127,7 +160,7 @@ def _is_equinox_jit(fn: Any) -> bool:
 
 
 def _is_any_jit(fn: Any) -> bool:
-    return is_jitted(fn) or _is_nnx_jit(fn) or _is_equinox_jit(fn)
+    return is_jitted(fn) or _is_nnx_jit(fn) or is_equinox_jit(fn)
 
 
 def plain_source(fn: Function) -> Function:

@@ -67,6 +67,20 @@ def test_explain_and_prepack_say_that_nothing_was_done(lenient, monkeypatch):
     assert all("runs as written" in each.notes[0] for each in (report, jaxfuse.explain(plan)))
 
 
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("around", ["alone", "jit"])
+def test_after_a_failure_explain_says_what_ran(lenient, monkeypatch, part, around):
+    fused, args = AROUND[around](jaxfuse.combine_parallel(gated, policy="always")), gated_args()
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="renamed"):
+        patch.setattr(*PARTS[part], broken)
+        fused(*args)
+    report = jaxfuse.explain(fused, *args)
+    assert report.dots_after == 2 and not any(group.merged for group in report.groups)
+    assert "runs as written" in report.notes[0] and "renamed" in report.notes[0]
+    if part != "tracing":
+        assert jaxfuse.explain(fused, args[0][:1], *args[1:]).dots_after == 1
+
+
 def test_half_a_lowered_program_has_no_effects(lenient, monkeypatch, capsys):
     def fn(*args):
         jax.debug.print("once")
@@ -110,7 +124,7 @@ packed, x = safetensors.numpy.load_file("plan_format_1.safetensors"), jnp.ones((
 params = plan.unpack(packed)
 for fn, weights in [
     (jaxfuse.combine_parallel(heads), params),
-    (jax.jit(jaxfuse.combine_parallel(heads)), params),
+    (jax.jit(jaxfuse.combine_parallel(lambda *args: heads(*args))), params),
     (plan.apply, packed),
 ]:
     with warnings.catch_warnings(record=True, action="always") as caught:

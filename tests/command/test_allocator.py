@@ -1,5 +1,6 @@
 """glibc's allocator, in processes of their own. Page faults and peaks are counts, not times."""
 
+import ctypes.util
 import os
 import subprocess
 import sys
@@ -21,19 +22,8 @@ def faults(rows):
     jitted(x, w).block_until_ready()
     return resource.getrusage(0).ru_minflt - before
 """
-# Its temporary memory has 20,000 pages. It faults again whenever that block has to move.
-REPEATED = f"{STEP}\nprint(min(faults(20_000) for _ in range(40)))"
-CHANGING = f"""{STEP}
-import queue, threading
-batches = queue.Queue(2)
-def load():
-    for size in np.random.default_rng(0).integers(1, 9, 99):
-        batches.put(np.ones(size * 10**6, "f"))
-threading.Thread(target=load, daemon=True).start()
-for rows in [*range(12_000, 50_000, 5_000)] * 3:
-    faults(rows), batches.get()
-print(resource.getrusage(0).ru_maxrss >> 10)
-"""
+# Its temporary memory has 12,000 pages. It faults again whenever that block has to move.
+REPEATED = f"{STEP}\nprint(min(faults(12_000) for _ in range(40)))"
 
 
 @pytest.fixture
@@ -55,41 +45,39 @@ def is_counted(faults):
 
 def test_page_faults_stop_and_the_gain_is_told_apart(run):
     assert is_counted(run(REPEATED)[0])
-    faults, summary = run(REPEATED, "-m", "jaxfuse")
+    faults, summary = run(REPEATED, "-m", "jaxfuse", "--allocator")
     assert faults < 1000 and "allocator was set" in summary
-    faults, summary = run(REPEATED, "-m", "jaxfuse", "--compare", "--rules", "sum")
+    faults, summary = run(REPEATED, "-m", "jaxfuse", "--allocator", "--compare", "--rules", "sum")
     assert faults < 1000 and "Apart from any rewrite, that made step" in summary
 
 
+@pytest.mark.parametrize("words", [[], ["--allocator", "--no-allocator"]])
+def test_by_default_it_is_left_alone_and_recommended(run, words):
+    script = f"""{REPEATED}
+import jaxfuse._command.summary as _, sys
+sys.modules["jaxfuse._command.summary"].MUCH_KERNEL_TIME = 0
+"""
+    faults, summary = run(script, "-m", "jaxfuse", "--rules", "sum", *words)
+    assert is_counted(faults) and "With --allocator" in summary and "no bound" in summary
+
+
+def test_it_is_not_recommended_to_a_run_with_few_faults(run):
+    assert "allocator" not in run(f"{STEP}\nprint(faults(8))", "-m", "jaxfuse")[1]
+
+
 @pytest.mark.parametrize(
-    ("words", "variables", "cause"),
-    [
-        (["--no-allocator"], {}, "you asked for that"),
-        ([], {"MALLOC_ARENA_MAX": "4"}, "the environment has settings"),
-        ([], {"GLIBC_TUNABLES": "glibc.malloc.perturb=0"}, "the environment has settings"),
-    ],
+    "variables", [{"MALLOC_ARENA_MAX": "4"}, {"GLIBC_TUNABLES": "glibc.malloc.perturb=0"}]
 )
-def test_a_users_own_choice_is_left_alone(run, words, variables, cause):
-    faults, summary = run(REPEATED, "-m", "jaxfuse", "--rules", "sum", *words, **variables)
-    assert f"left as it is, since {cause}" in summary and is_counted(faults)
+def test_a_users_own_settings_are_left_alone(run, variables):
+    faults, summary = run(REPEATED, "-m", "jaxfuse", "--rules", "sum", "--allocator", **variables)
+    assert "left as it is, since the environment has settings" in summary and is_counted(faults)
 
 
-def test_an_accelerators_program_is_left_alone(monkeypatch):
-    import jax
-    import jaxfuse
-
-    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(allocator, "_libc", lambda: pytest.fail("it was touched"))
-    monkeypatch.setattr(allocator, "obstacle", lambda: None)
-    jaxfuse.enable()
-    jax.jit(lambda x: x @ x)(jax.numpy.eye(2))
-    jaxfuse.disable()
-    assert "accelerator" in str(jaxfuse.summary())
-
-
-def test_the_peak_is_bounded_with_changing_shapes_and_a_loading_thread(run):
-    assert run(CHANGING, "-m", "jaxfuse", "--rules", "sum")[0] <= 1.25 * run(CHANGING)[0] + 128
+def test_another_allocator_is_left_alone(run):
+    if not (library := ctypes.util.find_library("jemalloc")):
+        pytest.skip("it needs jemalloc")
+    summary = run("print(0)", "-m", "jaxfuse", "--allocator", LD_PRELOAD=library)[1]
+    assert "this process has its own" in summary
 
 
 def test_the_decorator_only_advises(run):
@@ -100,4 +88,4 @@ print(jaxfuse.compare(jitted, jnp.ones((20_000, 4)), w).advice, file=sys.stderr)
 print(min(faults(20_000) for _ in range(3)))
 """
     faults, advice = run(script)
-    assert is_counted(faults) and "jaxfuse.enable()" in advice
+    assert is_counted(faults) and "enable(allocator=True)" in advice

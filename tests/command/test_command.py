@@ -1,10 +1,12 @@
 """`python -m jaxfuse script.py`."""
 
+import gzip
 import re
 import signal
 import subprocess
 import sys
 
+import jaxfuse
 import pytest
 from optional_nnx import Missing, nnx
 from scripts import assert_same_under_the_command
@@ -53,7 +55,7 @@ sys.exit(7)
     ours, plain = run(script, *words), run(script, *words, command=())
     assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
     assert ours.returncode == 7 and "float64" in ours.stdout
-    assert "rewrote 1 of 1" in ours.stderr and re.search("step +1 .* dots merged", ours.stderr)
+    assert "rewrote 1 of 1" in ours.stderr and re.search("step +dots merged", ours.stderr)
 
 
 def test_the_jits_of_libraries_are_decorated_and_timed(run):
@@ -248,6 +250,40 @@ def test_an_endless_script_ends_after_its_calls_with_a_verdict(run, name):
     assert (done.returncode, done.stdout) == (0, "30 False\n"), done.stderr
     assert re.search(r"train +3[01] .* \d\.\d\dx ", done.stderr)
     assert done.stderr.count("Verdict: the rewrites") == 1 and "Traceback" not in done.stderr
+
+
+UNFINISHED = f"""{ENDLESS}
+import atexit, gzip, pathlib, threading, time, jaxfuse._command.ending
+jaxfuse._command.ending.GRACE_SECONDS = 0.5
+log, packed = open("log", "w"), gzip.open("packed", "wt")
+log.write("line"), packed.write("line")
+@atexit.register
+def save():
+    time.sleep(1)
+    pathlib.Path("saved").write_text(str(len(train(heads, x))))
+"""
+
+
+@pytest.mark.parametrize("name", ["a bare except", "another thread", "an endless thread"])
+def test_an_ending_loses_no_file_and_no_slow_exit_handler(run, tmp_path, name):
+    done = run(UNFINISHED + ENDINGS[name], "--calls", "5", "script.py")
+    assert (done.returncode, done.stdout) == (0, "5 False\n"), done.stderr
+    assert ("ended it by force" in done.stderr) == (name != "another thread")
+    assert [(tmp_path / x).read_text() for x in ("log", "saved")] == ["line", "12"]
+    assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"line"
+
+
+def test_a_thread_that_outlives_the_script_ends_after_its_calls(run):
+    done = run(
+        f"{ENDLESS}\nimport threading\nthreading.Thread(target=loop).start()",
+        *("--calls", "30", "script.py"),
+    )
+    assert done.returncode == 0 and re.search("train +30 ", done.stderr)
+    assert "Traceback" not in done.stderr and "force" not in done.stderr
+
+
+def test_the_version(run):
+    assert run("", "--version").stdout == f"jaxfuse {jaxfuse.__version__}\n"
 
 
 def test_the_verdict_comes_on_ctrl_c(run):

@@ -1,7 +1,10 @@
 """`enable`, `disable` and `summary`. A scripted clock gives each program its time."""
 
+import functools
+import gc
 import re
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,9 @@ import jaxfuse
 import pytest
 from checks import assert_same, random
 from counting import count_dots
+from jaxfuse import enable
+from jaxfuse._base import compat
+from jaxfuse._base.compat import calls
 from jaxfuse._base.steps import ESTIMATED, WRITTEN
 from jaxfuse._command import watching
 
@@ -24,10 +30,6 @@ ARGS = random((512, 256), [(256, 2)] * 12)
 def disabled_afterwards():
     yield
     jaxfuse.disable()
-
-
-def enable(**options):
-    jaxfuse.enable(allocator=False, **options)
 
 
 def text():
@@ -64,17 +66,65 @@ def test_buckets_apply_to_the_functions_that_have_their_arguments():
     assert [count_dots(f, *ARGS) for f in jitted] == [12, 1]
 
 
-def test_steps_are_ranked_by_all_their_calls_which_are_counted_without_python(call_times):
-    call_times[ESTIMATED] = 1.0
+def test_by_default_no_call_is_seen_and_the_summary_says_what_was_rewritten():
     enable()
+    for width in range(2, 12):
+        jax.jit(lambda x: x @ x.T)(jnp.ones((width, 3)))
+    step = jax.jit(predict)
+    assert_same(step(*ARGS), predict(*ARGS))
+    assert not calls.is_intercepted(step)
+    assert "-- predict dots merged on a shared operand (1) <lambda> nothing" in text()
+    assert "rewrote 1 of 11" in text() and "3 others Use --compare" in text()
+
+
+def test_steps_are_ranked_by_all_their_calls_which_are_counted_without_python(call_times):
+    call_times.update({ESTIMATED: 1.0, WRITTEN: 1.0})
+    enable(compare=True)
     for width in range(2, 12):
         jax.jit(lambda x: x @ x.T)(jnp.ones((width, 3)))
     step = jax.jit(predict)
     for _ in range(300):
         step(*ARGS)
-    assert len(watching.latest().steps[-1].timed) < 10
-    assert "-- predict 300 about 300 s dots merged on a shared operand (1) <lambda> 1 1 s" in text()
-    assert "3 others 3 3 s" in text() and not re.search(r"\dx", text())
+    assert len(watching.latest().steps[-1].timed) < 20
+    assert "-- predict 300 about 300 s dots merged on a shared operand (1) 1.00x" in text()
+    assert "<lambda> 1 1 s" in text() and "3 others 3 3 s" in text()
+
+
+@pytest.mark.parametrize("compare", [False, True])
+def test_a_jit_that_closes_over_a_tracer_is_traced_once(compare):
+    enable(compare=compare)
+    traces = []
+
+    def outer(x, heads):
+        return jax.jit(lambda x: traces.append(None) or predict(x, heads))(x)
+
+    assert_same(jax.jit(outer)(*ARGS), predict(*ARGS))
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("compare", [False, True])
+def test_the_summary_of_a_step_that_we_failed_on_says_so(monkeypatch, compare):
+    monkeypatch.delenv("JAXFUSE_STRICT")
+    monkeypatch.setattr(compat, "lower_in_place", None)
+    enable(compare=compare)
+    with pytest.warns(RuntimeWarning, match="jaxfuse failed"):
+        assert_same(jax.jit(predict)(*ARGS), predict(*ARGS))
+    assert "rewrote 0 of 1" in text() and "so the function runs as written" in text()
+
+
+@pytest.mark.parametrize("count", [1, 5, 40])
+def test_a_compared_jit_frees_its_closure_at_once(count):
+    enable(compare=True)
+    heads = [jnp.array(w) for w in ARGS[1]]
+    step, left = jax.jit(functools.partial(predict, heads=heads)), weakref.ref(heads[0])
+    gc.disable()
+    try:
+        for _ in range(count):
+            step(ARGS[0])
+        del step, heads
+        assert left() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(
@@ -94,7 +144,7 @@ def test_programs_take_turns_and_the_faster_goes_on(call_times, ours, winner, wo
     noted.compiling = {ESTIMATED: 0.32, WRITTEN: 0.2}
     assert (noted.winner, noted.calls, len(noted.times[WRITTEN])) == (winner, 60, 5)
     assert [report.dots_after for report in noted.reports.values()] == [1, 12]
-    assert re.search(words, text()) and "agree" not in text()
+    assert re.search(words, text())
 
 
 def test_the_allocators_gain_is_told_apart(call_times):

@@ -9,7 +9,7 @@ import pytest
 import rigged
 from checks import assert_same, random
 from jax import lax
-from rule_cases import CASES, case, rewritten
+from neighbours.trying import UNPACKED, rigged_case
 
 HOST = jax.memory.Space.Host
 
@@ -47,17 +47,17 @@ def test_a_vector_does_not_slow_the_matrices_that_share_its_weight():
     assert len(found) == 2 and not any("HIGHEST" in line for line in found)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", UNPACKED)
 @rigged.every_rewrite_wins()
 def test_no_form_takes_up_the_settings_of_the_moment(name):
-    rule, fn, args = case(name)
+    _, fn, args, decorate = rigged_case(name)
 
     def exact(*args):
         with jax.default_matmul_precision(None), jax.named_scope("model"):
             return fn(*args)
 
     with jax.default_matmul_precision("BF16_BF16_F32"), jax.numpy_rank_promotion("allow"):
-        lowered = jax.jit(rewritten(rule, exact)).lower(*args)
+        lowered = jax.jit(decorate(exact)).lower(*args)
     assert not re.search(r"bf16|[<x][if]64>(?! ?}|,)", re.sub(r"dense<.*", "", lowered.as_text()))
     names = re.findall(r'op_name="([^"]*/(?:dot_general|conv_gen))', lowered.compile().as_text())
     assert all("model" in name for name in names), names

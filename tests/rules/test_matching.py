@@ -19,7 +19,7 @@ from jaxfuse._engine import rewrite
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.splice import splice
 from jaxfuse._rules.matching import Match
-from rule_cases import rules_used
+from rewriting import rules_used
 
 
 @pytest.fixture

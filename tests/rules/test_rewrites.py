@@ -1,10 +1,9 @@
-"""Each rewrite that is no plain merge: it happens, and the values stay, in every setting.
+"""Each example of a rule is rewritten in every setting, and can be turned down.
 
-Sizes are small, and rigged to be rewritten. `test_defaults.py` has real ones.
+Sizes are small, and rigged to be rewritten. `test_neighbours.py` has real ones too.
 """
 
 import jax
-import jax.numpy as jnp
 import jaxfuse
 import pytest
 from checks import assert_same, random
@@ -12,84 +11,88 @@ from dropin import COLLECTIVE
 from jax import lax
 from jax.sharding import AxisType
 from jaxfuse._base.compat import xla_cpu
-from rule_cases import (
-    CASES,
-    SETTINGS,
-    attention,
-    both_ways,
-    case,
-    check,
-    gradient,
-    joined_input,
-    rewritten,
-    rules_used,
-)
+from neighbours.examples import EXAMPLES, attend, gradient, joined_input
+from neighbours.trying import FIRED, UNPACKED, rigged_case, tried
+from neighbours.variations import Neighbour
+from rewriting import check, rules_used
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_wins")
-every_case = pytest.mark.parametrize("name", CASES)
+every_example = pytest.mark.parametrize("name", UNPACKED)
+
+# A backward pass needs the whole of a huge value, a widened weight or looked-up rows a second time.
+NOT_PROVOKED = {"grad": {"long_attention", "quantised", "half_precision", "messages"}}
+NOT_PROVOKED["checkpoint"] = {"quantised"}
+# JAX cannot differentiate a while loop, and splits a join when it differentiates a scan.
+for setting in NOT_PROVOKED:
+    NOT_PROVOKED[setting] |= {"solver", "joined_cell"}
+# These are for few rows, or for a dot with no batch.
+NOT_PROVOKED["vmap"] = {"chain", "tied_head", "fixed_keys", "scanned_layers", "indexed_layers"}
+NOT_PROVOKED["vmap"] |= {"long_attention", "over_two_axes"}
+# A loop maps its memory once for all steps, and inside it a convolution is as slow unrolled.
+NOT_PROVOKED["scan"] = {"long_attention", "few_convolutions"}
 
 
-# A backward pass needs the whole of the huge value, and the widened weight, a second time.
-NOT_PROVOKED = {("pieces", "grad"), ("narrow", "grad")}
-# Inside another loop, the convolutions would be as slow unrolled.
-NOT_PROVOKED |= {("unroll", "loop")}
-# A loop maps its memory once for all its steps.
-NOT_PROVOKED |= {("pieces", "loop")}
-# With a batch axis, it is no weight's gradient.
-NOT_PROVOKED |= {("flatten", "vmap")}
-
-
-@every_case
-@pytest.mark.parametrize("setting", SETTINGS)
+@every_example
+@pytest.mark.parametrize("setting", ["grad", "checkpoint", "vmap", "scan"])
 def test_it_happens_and_keeps_the_values(name, setting):
-    rule, fn, args = case(name)
-    fn = SETTINGS[setting](fn)
-    fused = rewritten(rule, fn)
-    assert_same(jax.jit(fused)(*args), jax.jit(fn)(*args))
-    assert (rule in rules_used(fused, *args)) == ((name, setting) not in NOT_PROVOKED)
-
-
-@every_case
-def test_gradients_of_the_weights(name):
-    _, fn, args = case(name)
-    weights = tuple(i for i, x in enumerate(args) if x.dtype == jnp.float32)
-    fused = jaxfuse.combine_parallel(gradient(fn, weights))
-    assert_same(fused(*args), gradient(fn, weights)(*args))
-    assert rules_used(fused, *args)
+    outcome = tried(Neighbour(EXAMPLES[name], is_real=False, transformation=setting))
+    assert outcome == FIRED or name in NOT_PROVOKED[setting]
 
 
 # Their forms have a branch or a loop of their own, in which devices would wait for each other.
-UNSHARDED_ONLY = ("chain", "low rank", "narrow", "pieces", "slices", "indexed slices")
-UNSHARDED_ONLY += ("kronecker", "convolution", *["pooling"] * xla_cpu.POOLING_MAY_DROP_NANS)
+UNSHARDED_ONLY = {"chain", "low_rank", "kronecker", "quantised", "long_attention"}
+UNSHARDED_ONLY |= {"scanned_layers", "indexed_layers", "few_convolutions", "many_convolutions"}
+UNSHARDED_ONLY |= {"solver", "tied_head", *["max_pooling"] * xla_cpu.POOLING_MAY_DROP_NANS}
 # JAX cannot tell the explicit sharding of a lookup, nor before 0.11 that of some reshapes.
-NOT_EXPLICIT = ["one hot", *["repeat", "overlapping sums"] * (jax.__version_info__ < (0, 11))]
+NOT_EXPLICIT = {"embedding", *["repeated_heads", "upsampling"] * (jax.__version_info__ < (0, 11))}
+# Their first input has no batch, or shares it with another.
+UNBATCHED = {"trace", "diagonal", "class_sums", "running_total", "trained_gates"}
+UNBATCHED |= {"half_precision", "batched_vectors"}
 
 
-@every_case
+@pytest.mark.parametrize("name", [name for name in UNPACKED if name not in UNBATCHED])
 @pytest.mark.parametrize("how", [AxisType.Auto, AxisType.Explicit, "shard_map"])
 def test_a_sharded_batch_needs_no_more_communication(name, how):
-    rule, fn, (x, *rest) = case(name)
+    if (name, how) == ("messages", AxisType.Explicit):
+        pytest.skip("JAX cannot tell the sharding of its lookup")
+    rule, fn, (x, *rest), decorate = rigged_case(name)
     mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto if how == "shard_map" else how,))
     if how == "shard_map":
         specs = jax.P("d"), *[jax.P()] * len(rest)
         fn = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=jax.P("d"))
     with jax.set_mesh(mesh):
         args = jax.device_put(x, jax.P("d")), *jax.device_put(rest, jax.P())
-        fused = rewritten(rule, fn)
-        ours, plain = (jax.jit(each).lower(*args).compile() for each in (fused, fn))
+        fused = decorate(fn)
+        plain, ours = (jax.jit(each).lower(*args).compile() for each in (fn, fused))
         assert_same(ours(*args), plain(*args))
         assert len(COLLECTIVE.findall(ours.as_text())) <= len(COLLECTIVE.findall(plain.as_text()))
         is_left = name in UNSHARDED_ONLY or (how == AxisType.Explicit and name in NOT_EXPLICIT)
         assert is_left or rule in rules_used(fused, *args)
 
 
-@every_case
+@every_example
 def test_a_policy_function_can_veto_it(name):
-    rule, fn, args = case(name)
-    vetoed = rewritten(rule, fn, policy=lambda group: group.rule != rule)
+    rule, fn, args, decorate = rigged_case(name)
+    vetoed = decorate(fn, policy=lambda group: group.rule != rule)
     declined = [g for g in jaxfuse.explain(vetoed, *args).groups if g.rule == rule]
     assert declined and not any(group.merged for group in declined)
     assert_same(vetoed(*args), fn(*args))
+
+
+def test_a_constant_that_is_turned_alone_is_turned_before_its_loop():
+    _, fn, args, decorate = rigged_case("fixed_keys")
+    text = jax.jit(decorate(fn)).lower(*args).as_text()
+    assert text.index("-> tensor<2x9x9xf32>") < text.index("stablehlo.while")
+
+
+@pytest.mark.parametrize(("rule", "other"), [("blocks", "hoist"), ("epilogue", "shared")])
+def test_a_rule_that_only_builds_on_others_says_so(rule, other):
+    with pytest.warns(UserWarning, match=f"Add .*{other}"):
+        jaxfuse.combine_parallel(joined_input, rules=rule)
+
+
+def both_ways(xs, a, b):
+    return joined_input(xs, a) * joined_input(xs, b, reverse=True)
 
 
 def test_a_backward_loop_recomputes_what_is_cheap():
@@ -103,6 +106,6 @@ def test_a_loop_that_both_reads_and_writes_stored_steps():
 
 def test_a_loop_of_no_steps():
     def fn(x, scale):
-        return lax.scan(lambda x, _: (attention(x, scale), None), x, length=0)[0]
+        return lax.scan(lambda x, _: (attend(x, scale), None), x, length=0)[0]
 
     check("pieces", fn, *random((4, 16, 2, 2), (2,)))

@@ -16,13 +16,16 @@ Answer = tuple[Any, Any, bool]
 
 
 def intercepted(jitted: Any, answer: Callable[..., Answer]) -> Any:
-    """A copy of `jitted` that asks `answer`. Copies for one function share what it has answered."""
+    """A copy of `jitted` that asks `answer`. Copies for one function share what it has answered.
+
+    That is kept in JAX's own cache, under a key of its own, so that `jax.clear_caches` drops it.
+    """
     state = jitted.__getstate__()
     kind: Any = type(jitted)
     copy = kind.__new__(kind)
     own = {
         "cache_miss": _Asking(answer, state["cache_miss"]),
-        "cache": _cache(type(state["cache"])),
+        "global_cache_key": (state["global_cache_key"], "intercepted"),
     }
     copy.__setstate__(state | own)
     vars(copy).update(vars(jitted), _cache_size=jitted._cache_size)
@@ -82,11 +85,6 @@ def _count(step: Any, children: Any) -> Any:
 
 def _registry_of(tree: Any) -> Any:
     return tree.__getstate__()[0]
-
-
-@functools.cache
-def _cache(kind: Any) -> Any:
-    return kind(capacity=8192)
 
 
 jax.tree_util.register_pytree_node(_Counted, lambda _: ((), None), _count)

@@ -39,7 +39,7 @@ def lowering_device(context: Any) -> Any:
 
 
 def _family(platform: str) -> str:
-    return "gpu" if platform in ("cuda", "rocm") else platform
+    return "gpu" if platform in ("cuda", "rocm", "oneapi") else platform
 
 
 def lowered_shardings(values: Sequence[Any]) -> tuple[list[str | None], list[tuple[Shape, str]]]:

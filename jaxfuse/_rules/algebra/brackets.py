@@ -69,17 +69,30 @@ def guarded(
 
 def within_range(
     factors: Sequence[jax.Array],
-    reordered: Callable[[], jax.Array],
+    terms: int,
+    is_intact: jax.Array | bool,
+    reordered: Callable[[Sequence[jax.Array]], jax.Array],
     as_written: Callable[[], jax.Array],
 ) -> jax.Array:
-    """For a sum that had no brackets to cancel in. Its terms, and so its rounding, stay the same.
+    """For a sum that had no brackets to cancel in. Its `terms`, and so its rounding, stay the same.
 
-    But a product in another order may overflow, or underflow and then be enlarged. Neither does
-    harm while the factors' largest entries together use only half of the exponent's range.
+    But a product in another order may overflow, or underflow and then be enlarged. So all factors
+    but one are scaled up, by a power of two that is more than the others can enlarge anything. A
+    product then underflows only if the whole term does. Unless the factors are small enough for
+    that, and `is_intact`, the written form runs.
     """
-    largest = [jnp.abs(x).max() for x in factors]
-    room = functools.reduce(lax.mul, (jnp.minimum(x, 1 / x) for x in largest))
-    return lax.cond(room >= math.sqrt(jnp.finfo(room.dtype).tiny), reordered, as_written)
+    bits = (jnp.finfo(factors[0].dtype).maxexp - 2 - terms.bit_length()) // len(factors)
+    growth = functools.reduce(lax.mul, (jnp.abs(x).max(initial=1) for x in factors))
+    fits = (growth <= 2.0**bits) & is_intact
+    # Not a constant, which XLA would move to the end of a product.
+    scale = jnp.where(fits, 2.0**bits, 1).astype(growth.dtype)
+    largest = max(range(len(factors)), key=lambda place: factors[place].size)
+
+    def scaled() -> jax.Array:
+        own = [x if place == largest else x * scale for place, x in enumerate(factors)]
+        return reordered(own) * 2.0 ** (-bits * (len(factors) - 1))
+
+    return lax.cond(fits, scaled, as_written)
 
 
 def _probes(x: jax.Array, count: int) -> jax.Array:

@@ -1,8 +1,12 @@
 """The "contract" rule: a sum of products does only the work that its result needs.
 
-It is read as one formula, however it was spelled. What it saves is arithmetic and memory, so it
-holds on any platform.
+It is read as one formula, however it was spelled. It is for a CPU: XLA:GPU fuses most such formulas
+into fewer kernels as they are written, and a scatter there adds in no fixed order.
 """
+
+import functools
+import operator
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -69,10 +73,17 @@ def _computed(
     evaluation = Evaluation(operands)
     factors = list(map(evaluation.of, total.factors))
 
-    def result() -> jax.Array:
-        return formula.spread(evaluation.summed(total, factors), labels).reshape(sizes)
+    def result(arrays: Sequence[jax.Array]) -> jax.Array:
+        values = [factor.holding(x) for factor, x in zip(factors, arrays)]
+        return formula.spread(evaluation.summed(total, values), labels).reshape(sizes)
 
-    if written is None:
-        return result()
     arrays = [x.array for x in factors]
-    return brackets.within_range(arrays, result, lambda: compat.evaluate(written, *operands)[0])
+    if written is None:
+        return result(arrays)
+    # The reciprocal of a huge divisor underflows on its own.
+    reciprocals = (x for x, factor in zip(arrays, total.factors) if formula.is_reciprocal(factor))
+    is_intact = functools.reduce(operator.and_, map(jnp.all, reciprocals), True)
+    terms = formula.size_of(total.summed)
+    return brackets.within_range(
+        arrays, terms, is_intact, result, lambda: compat.evaluate(written, *operands)[0]
+    )

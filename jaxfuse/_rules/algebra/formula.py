@@ -16,6 +16,8 @@ import opt_einsum
 from jax import lax
 from jax.extend.core import Primitive
 from jaxfuse._choose.prices import COPY, FUSED, TILE
+from jaxfuse._graph.builder import at_least_float32
+from jaxfuse._rules.algebra import bins
 from jaxfuse._rules.named import Named, contracted
 
 
@@ -152,6 +154,12 @@ def moves_brackets(total: Sum) -> bool:
     return len(total.factors) > 2
 
 
+def is_reciprocal(factor: Factor) -> bool:
+    return isinstance(factor, Mapped) and (
+        factor.params == (("y", -1),) or any(map(is_reciprocal, factor.operands))
+    )
+
+
 def work(factor: Factor) -> int:
     match factor:
         case Given():
@@ -217,7 +225,7 @@ class Evaluation:
         hots = [(hot, self.of(hot.ids)) for hot in total.one_hots]
         for hot, ids in hots:
             values = [_looked_up(x, hot, ids) if hot.label in x.names else x for x in values]
-        wide = jnp.promote_types(total.dtype, np.float32)
+        wide = at_least_float32(total.dtype)
         for step in _steps(total):
             operands = [values[place] for place in step.places]
             if moves_brackets(total):
@@ -246,7 +254,8 @@ def reduced(x: Named, kept: Collection[Any]) -> Named:
 def _product(operands: Sequence[Named], kept: set[Any], dtype: Any) -> Named:
     left, right = set(operands[0].names), set(operands[-1].names)
     if left != right and (left & right) - kept and left ^ right <= kept:
-        common = jnp.promote_types(*(x.array.dtype for x in operands))
+        types = {x.array.dtype for x in operands}
+        common = at_least_float32(*types) if len(types) > 1 else types.pop()
         a, b = (x.holding(x.array.astype(common)) for x in operands)
         # A kernel reads its left operand along the summed axis.
         is_turned = a.innermost in kept and b.innermost not in kept
@@ -283,10 +292,7 @@ def _scattered(x: Named, hot: OneHot, ids: Named, total: Sum) -> Named:
     rest: list[Any] = [name for name in x.names if name not in ids.names]
     ids = ids.in_order(dict.fromkeys([*batch, *ids.names]))
 
-    def added(rows: jax.Array, ids: jax.Array) -> jax.Array:
-        zeros = jnp.zeros([label.size for label in (hot.label, *rest)], rows.dtype)
-        return zeros.at[ids].add(rows, mode="drop", wrap_negative_indices=False)
-
+    added = functools.partial(bins.added_up, count=hot.label.size)
     add = functools.reduce(lambda fn, _: jax.vmap(fn), batch, added)
     array = add(spread(x, [*ids.names, *rest]), _in_range(hot, ids.array))
     return Named(array, (*batch, hot.label, *rest))

@@ -54,7 +54,9 @@ def regrouped(indices: Iterable[Index], sizes: Iterable[int]) -> list[list[Index
 
 
 def equate(one: Sequence[Index], other: Sequence[Index]) -> bool:
-    """Make two axes run together, if one of them is only summed over."""
+    """Make two axes of one length run together, if one of them is only summed over."""
+    if extent(one) != extent(other):
+        return False
     if any(index.is_kept for index in resolved(one)):
         one, other = other, one
     one, other = resolved(one), resolved(other)

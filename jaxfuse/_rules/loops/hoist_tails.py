@@ -9,6 +9,7 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, name_of
 from jaxfuse._choose.planner import Planner
 from jaxfuse._choose.proposal import Proposal
+from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import unscoped
 from jaxfuse._graph.loop import Loop, is_plain_scan
 from jaxfuse._graph.primitives import LIGHT
@@ -30,7 +31,7 @@ def apply(loop: Loop, planner: Planner) -> None:
         operands = [x for x in eqn.invars if isinstance(x, Var)]
         if not from_carry.isdisjoint(operands):
             from_carry.update(eqn.outvars)
-            dots += [eqn] if name_of(eqn) == "dot_general" and eqn not in staying else []
+            dots += [eqn] if _sums(eqn) and eqn not in staying else []
             if eqn in dots[-1:] or not from_dots.isdisjoint(operands):
                 from_dots.update(eqn.outvars)
     stored = zip(loop.ys, body.outputs[count:])
@@ -56,6 +57,12 @@ def apply(loop: Loop, planner: Planner) -> None:
     if offer := planner.choose(loop.outer, "hoist", [dots], propose, body, question="tail"):
         loop.outer.redirect(offer.proposal.replacements)
         loop.drop_outputs(moved)
+
+
+def _sums(eqn: JaxprEqn) -> bool:
+    """XLA makes a plain product of a dot over one entry, and fuses that wherever it is."""
+    lhs = Contraction.of(eqn).operands[0] if name_of(eqn) == "dot_general" else None
+    return lhs is not None and any(size != 1 for size in lhs.sizes(lhs.summed))
 
 
 def _for_all_steps(

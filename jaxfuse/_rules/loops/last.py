@@ -4,6 +4,7 @@ A sampler carries its log-density along, though each step only needs the gradien
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.core
@@ -14,7 +15,7 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, name_of
 from jaxfuse._choose.planner import Planner
 from jaxfuse._choose.proposal import Proposal
-from jaxfuse._graph.builder import entries, is_on_device
+from jaxfuse._graph.builder import Builder, entries, is_on_device, shape
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.loop import Carry, Loop
 from jaxfuse._graph.primitives import ARITHMETIC, CONTRACTIONS, ELEMENTWISE, REDUCTIONS
@@ -23,7 +24,6 @@ from jaxfuse._graph.splice import can_splice, splice
 OPERATIONS = CONTRACTIONS | REDUCTIONS
 # Work on fewer entries is mostly launches, and XLA may have fused those.
 LEAST_ENTRIES = 2**10
-_NO, _YES = (Literal(np.bool_(x), jax.core.ShapedArray((), np.bool_)) for x in (False, True))
 
 
 def apply(loop: Loop, planner: Planner) -> None:
@@ -75,14 +75,16 @@ def _offer(loop: Loop, planner: Planner, carry: Carry, own: Sequence[JaxprEqn]) 
     steps = body.ancestors([value], {eqn for eqn in makers if len(eqn.outvars) == 1})
     used = {x for eqn in steps for x in eqn.invars if isinstance(x, Var) and x not in known}
     earlier = {c: Var(c.final.aval) for c in loop.carries if c.inner in used}
-    ran, slices = Var(_NO.aval), {x: whole for x, whole in loop.xs.items() if x in used}
+    slices = {x: whole for x, whole in loop.xs.items() if x in used}
+    ran = Var(_type_of_condition(loop))
     is_plain = can_splice(outer, [*slices.values()], whole=(0,)) and all(map(_is_pure, steps))
     if not is_plain or not (loop.is_scan or can_splice(outer, [carry.final])):
         return
 
     def propose(members: Sequence[JaxprEqn]) -> Proposal:
         build = loop.builder_outside(members[0])
-        outer.specs.update({var: outer.spec(c.final) for c, var in earlier.items()} | {ran: ()})
+        outer.specs.update({var: outer.spec(c.final) for c, var in earlier.items()})
+        outer.specs[ran] = ((),) * len(shape(ran))
         values = loop.consts | known | {c.inner: var for c, var in earlier.items()}
         last = 0 if loop.eqn.params.get("reverse") else loop.steps - 1
         for x, whole in slices.items():
@@ -90,7 +92,7 @@ def _offer(loop: Loop, planner: Planner, carry: Carry, own: Sequence[JaxprEqn]) 
         outer.replay(map(loop.moved_out, steps), values)
         result = values[value]  # pyright: ignore[reportArgumentType]
         if not loop.is_scan:
-            (result,) = splice(build, lax.select, ran, result, carry.initial)
+            (result,) = splice(build, _where_it_ran, ran, result, carry.initial)
         # The estimate takes any elementwise operation for one instruction.
         slow = (e.outvars[0] for e in own if name_of(e) in ELEMENTWISE - ARITHMETIC)
         # And what has another reader too is stored for the two.
@@ -107,9 +109,27 @@ def _offer(loop: Loop, planner: Planner, carry: Carry, own: Sequence[JaxprEqn]) 
         for each, var in earlier.items():
             loop.add_carry(each.initial, each.inner, var)
         if not loop.is_scan:
-            loop.add_carry(_NO, _YES, ran)
+            builders = loop.builder_outside(own[0]), Builder(body, own[0])
+            no, yes = (_flags(build, ran, x) for build, x in zip(builders, (False, True)))
+            loop.add_carry(no, yes, ran)
         outer.redirect(offer.proposal.replacements)
         loop.hand_on(carry)
+
+
+def _type_of_condition(loop: Loop) -> Any:
+    """Under `vmap`, a `while` has a condition for each member, and each carry leads with those."""
+    if loop.is_scan:
+        return jax.core.ShapedArray((), np.bool_)
+    return compat.opened(loop.eqn.params["cond_jaxpr"]).outvars[0].aval
+
+
+def _flags(build: Builder, like: Var, value: bool) -> Atom:
+    flag = Literal(np.bool_(value), jax.core.ShapedArray((), np.bool_))
+    return build.broadcast(flag, shape(like)) if shape(like) else flag
+
+
+def _where_it_ran(ran: jax.Array, result: jax.Array, initial: jax.Array) -> jax.Array:
+    return lax.select(lax.broadcast_in_dim(ran, result.shape, range(ran.ndim)), result, initial)
 
 
 def _row(x: jax.Array, *, index: int) -> jax.Array:

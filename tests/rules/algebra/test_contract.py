@@ -9,7 +9,8 @@ import pytest
 import rigged
 from checks import assert_same, random
 from jax import lax
-from rule_cases import gradient, rules_used
+from neighbours.examples import gradient
+from rewriting import rules_used
 from seeds import seeds
 
 IDS = np.random.default_rng(0).integers(-3, 520, (4, 64))
@@ -80,7 +81,7 @@ def test_a_spelling_and_its_gradient(name):
     for each in fn, gradient(fn, tuple(range(len(args)))):
         assert "contract" in rules_used(each, *args)
         assert_same(jaxfuse.combine_parallel(each)(*args), jax.jit(each)(*args))
-    assert "contract" in rules_used(jaxfuse.combine_parallel(fn, platform="tpu"), *args)
+    assert "contract" not in rules_used(jaxfuse.combine_parallel(fn, platform="tpu"), *args)
 
 
 @pytest.mark.parametrize("name", ["two vmaps", "repeat", "one hot", "bins", "diagonal", "squares"])
@@ -112,7 +113,7 @@ def test_what_only_looks_alike_is_left_alone(name):
 
 def test_a_dot_for_exact_products_asks_for_the_highest_precision():
     fn, shapes = SPELLINGS["two vmaps"]
-    fused = jaxfuse.combine_parallel(fn, platform="tpu")
+    fused = jaxfuse.combine_parallel(fn)
     assert "precision = [HIGHEST, HIGHEST]" in jax.jit(fused).lower(*random(*shapes)).as_text()
 
 

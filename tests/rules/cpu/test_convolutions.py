@@ -13,7 +13,8 @@ from dropin import COLLECTIVE
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxfuse._rules.cpu.convolutions import forms, paths, windows
-from rule_cases import gradient, rules_used
+from neighbours.examples import gradient
+from rewriting import rules_used
 from seeds import seeds
 
 LAST = "NHWC", "HWIO", "NHWC"

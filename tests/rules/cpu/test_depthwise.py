@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from checks import random
 from jax import lax
-from rule_cases import check, depthwise, gradient, rules_used
+from neighbours.examples import depthwise, gradient
+from rewriting import check, rules_used
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_wins")
 

@@ -1,5 +1,6 @@
 """Weights of narrow types, at sizes that are rigged to be rewritten."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,14 +8,10 @@ import jax.numpy as jnp
 import jaxfuse
 import pytest
 from checks import assert_same, random
-from rule_cases import (
-    SETTINGS,
-    check,
-    layers,
-    narrow,
-    rewritten,
-    rules_used,
-)
+from neighbours.examples import EXAMPLES, dequantised, layers
+from neighbours.trying import FIRED, tried
+from neighbours.variations import Neighbour
+from rewriting import check, rewritten, rules_used
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_wins")
 
@@ -32,8 +29,8 @@ def in_groups(x, w, scales):
 STRIPS = {
     "plain": (lambda x, w: x @ w.astype(x.dtype), [(1, 24), (24, 20)]),
     "weight first": (lambda x, w: w.astype(x.dtype) @ x, [(24,), (20, 24)]),
-    "scaled": (narrow, [(1, 1, 35), (35, 20), (20,)]),
-    "scaled by input": (narrow, [(1, 24), (24, 20), (24, 1)]),
+    "scaled": (dequantised, [(1, 1, 35), (35, 20), (20,)]),
+    "scaled by input": (dequantised, [(1, 24), (24, 20), (24, 1)]),
     "in groups": (in_groups, [(1, 24), (24, 20), (4, 1, 20)]),
     "heads out": (
         lambda x, w: jnp.einsum("bd,dhk->bhk", x, w.astype(x.dtype)),
@@ -56,10 +53,10 @@ def test_a_vector_reads_a_narrow_weight_in_strips(name, dtype):
     assert "optimization_barrier" in jax.jit(rewritten("narrow", fn)).lower(*args).as_text()
 
 
-@pytest.mark.parametrize("setting", ["loop", "vmap"])
+@pytest.mark.parametrize("setting", ["vmap", "scan"])
 def test_strips_under_a_transformation(setting):
-    x, w, scale = random((1, 24), (24, 20), (20,))
-    check("narrow", SETTINGS[setting](narrow), x, (8 * w).astype(jnp.int8), scale)
+    one_row = Neighbour(EXAMPLES["quantised"], False, {"rows": 1, "depth": 24})
+    assert tried(dataclasses.replace(one_row, transformation=setting)) == FIRED
 
 
 def test_an_infinity_in_a_strip_reaches_only_its_own_column():

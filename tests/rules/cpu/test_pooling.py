@@ -6,7 +6,7 @@ import jaxfuse
 import numpy as np
 import pytest
 from jax import lax
-from rule_cases import rules_used
+from rewriting import rules_used
 from seeds import seeds
 
 

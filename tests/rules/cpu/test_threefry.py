@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import jaxfuse
 import numpy as np
 import pytest
-from rule_cases import rules_used
+from rewriting import rules_used
 
 
 def check(fn, *args):

@@ -6,7 +6,7 @@ import jaxfuse
 import pytest
 from checks import assert_same, count_in_loops, random
 from jax import lax
-from rule_cases import rules_used
+from rewriting import rules_used
 
 X, DATA, XS = random((4, 16), (16, 2048), (24, 4, 16))
 

@@ -10,7 +10,7 @@ from checks import assert_same, check_lowered, count_in_loops, fuse, random
 from counting import count_dots, count_lowered, dots_in
 from flax import linen as nn
 from jax import lax
-from rule_cases import rules_used
+from rewriting import rules_used
 
 
 def rnn(weights, h, xs, wrap=lambda step: step, **options):

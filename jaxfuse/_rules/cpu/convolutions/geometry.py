@@ -4,11 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import aval
-from jaxfuse._graph.builder import shape
+from jaxfuse._graph.builder import at_least_float32, shape
 from jaxfuse._rules.named import Name, Named
 
 # The image has rows and channels, the kernel has channels and filters, and all have groups.
@@ -166,7 +164,7 @@ class Convolution(NamedTuple):
 
     def operands(self, x: jax.Array, kernel: jax.Array) -> tuple[Named, Named]:
         """For `trimmed()`, in at least 32 bits. Each has an axis for groups."""
-        wide = jnp.promote_types(np.float32, jnp.promote_types(x.dtype, self.dtype))
+        wide = at_least_float32(x.dtype, self.dtype)
         left, right = map(Named, (x, kernel), self.names)
         for index, axis in enumerate(self.axes):
             right = right.taken(window(index), axis.useful()[0])

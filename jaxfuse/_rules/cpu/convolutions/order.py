@@ -10,25 +10,46 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jaxfuse._base import compat
+from jaxfuse._base.compat import name_of
+from jaxfuse._graph.bodies import bodies_of
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._graph.splice import can_splice
 from jaxfuse._rules.cpu.convolutions import paths
 from jaxfuse._rules.cpu.convolutions.geometry import Convolution
-from jaxfuse._rules.matching import Match
+from jaxfuse._rules.matching import Match, Repair
 
 OPERATIONS = ["conv_general_dilated"]
 
 
 def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
-    if not gains_by_order(eqn) or eqn.params["out_sharding"]:
+    if not paths.is_out_of_order(eqn) or eqn.params["out_sharding"]:
         return None
     conv = Convolution.of(eqn)
     is_guarded = conv.meets_padding and paths.was_nested(graph, eqn)
+    is_guarded &= bool(jnp.issubdtype(conv.dtype, jnp.inexact))
+    # One that has left its loop would otherwise get a kernel that multiplies its padding.
+    is_needed = is_guarded and not graph.is_nested
+    if not (is_needed or (graph.is_nested and paths.has_a_kernel(conv))):
+        return None
     if is_guarded and not can_splice(graph, eqn.invars):
         raise Refusal("An infinity could meet its padding, and devices cannot check that alone.")
-    if graph.is_nested or is_guarded:
-        return Match(_in_order, *eqn.invars, is_guarded=is_guarded, **eqn.params)
-    return None
+    kind = Repair if is_needed else Match
+    return kind(_in_order, *eqn.invars, is_guarded=is_guarded, **eqn.params)
+
+
+def must_stay_in(graph: Graph, loop: JaxprEqn) -> bool:
+    """Whether a loop has a convolution that would need a guard outside it, and can have none."""
+
+    def needs_guard(eqn: JaxprEqn) -> bool:
+        is_stuck = name_of(eqn) in OPERATIONS and paths.is_out_of_order(eqn)
+        return is_stuck and any(map(any, eqn.params["padding"]))
+
+    arrays = [x for x in (*loop.invars, *loop.outvars) if shape(x)]
+    bodies = (body.jaxpr for body in bodies_of(loop))
+    is_at_risk = not (graph.is_nested or can_splice(graph, arrays))
+    return is_at_risk and any(compat.contains(body, needs_guard) for body in bodies)
 
 
 def gains_by_order(eqn: JaxprEqn) -> bool:

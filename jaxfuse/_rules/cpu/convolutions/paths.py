@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import aval
+from jaxfuse._graph.builder import at_least_float32
 from jaxfuse._graph.graph import Graph
 from jaxfuse._rules.cpu.convolutions.geometry import Convolution
 
@@ -69,5 +70,5 @@ def if_finite(
     checked: jax.Array, form: Callable[[], jax.Array], as_written: Callable[[], jax.Array]
 ) -> jax.Array:
     """For a form that multiplies padding. `checked` is what meets the padding, or the result."""
-    total = jnp.sum(checked, dtype=jnp.promote_types(checked.dtype, jnp.float32))
+    total = jnp.sum(checked, dtype=at_least_float32(checked.dtype))
     return lax.cond(jnp.isfinite(total), form, as_written)

@@ -1,0 +1,35 @@
+"""What the twins of one function share, so that decorating it again compiles nothing again.
+
+As in JAX's own caches, that lasts as long as the function does. So none of it may hold the
+function: only the twins do.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from jaxfuse._base.options import Options
+
+_by_function: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def shared_by(fn: Callable[..., Any], options: Options) -> dict[Hashable, Any] | None:
+    """None for a function that JAX cannot remember either.
+
+    A decorator's policy function shares nothing, since it may hold `fn`, or change its mind.
+    """
+    if callable(options.policy) and not options.watch:
+        return None
+    with contextlib.suppress(TypeError):
+        return _by_function.setdefault(fn, {})
+    return None
+
+
+def earlier_options(fn: Callable[..., Any], options: Options) -> Options:
+    """Equal ones, if `fn` has had such, which come with its traces. After a failure, not."""
+    if options.watch or (shared := shared_by(fn, options)) is None:
+        return options
+    if shared.get(options, options).failures:
+        shared.clear()
+    return shared.setdefault(options, options)

@@ -1,0 +1,57 @@
+"""Every rule keeps the promises on its examples, and on their neighbours.
+
+By default, each example has a seeded sample of them. `--all-neighbours` tries them all.
+"""
+
+import random
+
+import jax
+import pytest
+from jaxfuse._base.rules import TABLE
+from neighbours.examples import EXAMPLES
+from neighbours.inputs import filled
+from neighbours.trying import FIRED, alone, decorated, tried
+from neighbours.variations import Neighbour, neighbours_of
+from rewriting import rules_used
+from seeds import FIRST
+
+# Of each example's neighbours: at its small sizes, and at its real ones.
+SAMPLES = {False: 6, True: 2}
+
+
+def pytest_generate_tests(metafunc):
+    if "neighbour" not in metafunc.fixturenames:
+        return
+    chosen, takes_all = [], metafunc.config.getoption("--all-neighbours")
+    for name, example in EXAMPLES.items():
+        for is_real, count in SAMPLES.items():
+            found = neighbours_of(example, is_real, FIRST)
+            chosen += found if takes_all else random.Random(f"{name} {FIRST}").sample(found, count)
+    metafunc.parametrize("neighbour", chosen, ids=str)
+
+
+def test_a_neighbour_keeps_the_promises(neighbour, record_property):
+    record_property("rule", neighbour.example.rule.module)
+    record_property("outcome", tried(neighbour, FIRST))
+    # Thousands of programs would use up the process's memory maps.
+    if random.Random(str(neighbour)).random() < 0.02:
+        jax.clear_caches()
+
+
+@pytest.mark.parametrize("rule", TABLE, ids=lambda rule: rule.module)
+def test_every_line_of_the_table_has_an_example(rule):
+    assert any(example.rule == rule for example in EXAMPLES.values())
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_is_rewritten_when_its_rule_is_named_alone(name):
+    neighbour = Neighbour(EXAMPLES[name], is_real=True)
+    rule, (fn, inputs) = neighbour.example.rule, neighbour.program
+    fused, arguments = decorated(neighbour, fn, args := filled(inputs), rules=alone(rule))
+    assert rule.name in rules_used(fused, *arguments(*args))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("is_real", [True, False], ids=["defaults", "alone and rigged"])
+def test_an_example_is_rewritten_and_keeps_the_values(name, is_real):
+    assert tried(Neighbour(EXAMPLES[name], is_real), FIRST) == FIRED
