@@ -1,12 +1,15 @@
 """Have glibc keep freed memory. XLA:CPU allocates its temporary memory at every call, and glibc
 gives large blocks back at once, so each page of them faults in each call."""
 
+import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import os
 import platform
 import sys
+from pathlib import Path
 from typing import Any, NamedTuple
 
 # `mallopt`'s parameters.
@@ -31,7 +34,6 @@ class Usage(NamedTuple):
 
     # Mapped afresh, page by page.
     faulted_bytes: int = 0
-    peak_bytes: int = 0
     kernel_seconds: float = 0.0
 
 
@@ -77,7 +79,16 @@ def usage() -> Usage:
     import resource
 
     own = resource.getrusage(resource.RUSAGE_SELF)
-    return Usage(own.ru_minflt * mmap.PAGESIZE, own.ru_maxrss * 1024, own.ru_stime)
+    return Usage(own.ru_minflt * mmap.PAGESIZE, own.ru_stime)
+
+
+def peak_bytes() -> float:
+    """Not by `getrusage`, whose figure starts at that of the parent process."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/status").read_bytes().splitlines():
+            if line.startswith(b"VmHWM:"):
+                return 1024 * int(line.split()[1])
+    return math.inf
 
 
 def _glibc_serves_malloc() -> bool:

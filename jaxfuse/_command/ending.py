@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import contextlib
+import ctypes
 import gc
 import io
 import os
@@ -33,7 +34,7 @@ class Ending:
     def __enter__(self) -> None:
         atexit.register(self._sum_up)
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._is_past_the_script = True
         if self._watch.most_calls is not None:
             atexit.register(self._begin_to_exit)
@@ -42,7 +43,6 @@ class Ending:
         if not isinstance(error, SystemExit | KeyboardInterrupt | None):
             # At once, so that the error is the last thing on the screen.
             self._sum_up()
-        return self._has_enough.is_set() and isinstance(error, KeyboardInterrupt)
 
     def _end(self) -> None:
         """In place of a call, so that no array has been donated to it."""
@@ -55,8 +55,22 @@ class Ending:
         if was_told and is_main:
             self._force("it went on after its SystemExit")
         if not (was_told or is_main or self._is_past_the_script):
-            _thread.interrupt_main()
+            _thread.start_new_thread(self._end_the_main_thread, ())
         raise SystemExit(0)
+
+    def _end_the_main_thread(self) -> None:
+        """Not by a signal, which a script may handle, and which one in the background ignores."""
+        raised = threading.Event()
+
+        class Enough(SystemExit):
+            def __init__(self) -> None:
+                raised.set()
+
+        main = ctypes.c_ulong(threading.main_thread().ident or 0)
+        if not self._is_past_the_script:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(Enough))
+        if not (raised.wait(GRACE_SECONDS) or self._is_past_the_script):
+            self._force(f"its main thread still waited after {GRACE_SECONDS} seconds")
 
     def _begin_to_exit(self) -> None:
         self._exit_handlers.acquire()

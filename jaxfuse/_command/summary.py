@@ -166,7 +166,8 @@ def _on_page_faults(watch: Watch) -> Iterator[str]:
     before, now = watch.usage_before, watch.usage_after or allocator.usage()
     mapped = now.faulted_bytes - before.faulted_bytes
     seconds = now.kernel_seconds - before.kernel_seconds
-    is_much = mapped > MANY_MAPPINGS * now.peak_bytes and seconds > MUCH_KERNEL_TIME * watch.seconds
+    is_much = mapped > MANY_MAPPINGS * allocator.peak_bytes()
+    is_much &= seconds > MUCH_KERNEL_TIME * watch.seconds
     if is_much and watch.steps and not allocator.obstacle():
         yield (
             f"This run mapped {display.size(mapped)} of memory afresh, and spent"

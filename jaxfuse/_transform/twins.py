@@ -24,11 +24,18 @@ class _Merging:
     is one for as long as the function lives, which only the twins keep alive.
     """
 
-    __slots__ = ("__weakref__", "_fn", "_options", "_static")
+    __slots__ = ("__weakref__", "_fn", "_options", "_static", "_traces")
 
     def __init__(self, fn: Function, options: Options, static: dict[str, Any]) -> None:
         self._fn: Callable[[], Any] = weakref.ref(fn)
         self._options, self._static = options, static
+        # JAX's own traces of `fn`, which this has been traced from.
+        self._traces: list[Callable[[], Any]] = []
+
+    @property
+    def is_current(self) -> bool:
+        """`clear_cache` on any `jit` of the function drops JAX's traces of it."""
+        return all(trace() is not None for trace in self._traces)
 
     @property
     def __wrapped__(self) -> Function:
@@ -55,7 +62,7 @@ class _Merging:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         fn, self._options, self._static = state
-        self._fn = lambda: fn
+        self._fn, self._traces = lambda: fn, []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn, options, call = self._fn(), self._options, None
@@ -70,32 +77,35 @@ class _Merging:
             return fn(*args, **kwargs)
         named = arguments.by_name(fn, args, kwargs)
         paths, bucketed = arguments.leaf_paths(named), arguments.bucketed_sizes(named, options)
-        if _shares_the_plain_trace(options) and not jax.config.values["jax_check_tracer_leaks"]:
+        if _shares_the_plain_trace() and not jax.config.values["jax_check_tracer_leaks"]:
             # JAX keeps this trace. Made here, it needs half the stack for each nested `jit`.
-            jit(fn, **self._static).trace(*args, **kwargs)
+            traced = jit(fn, **self._static).trace(*args, **kwargs)
+            self._traces.append(weakref.ref(traced.jaxpr))
+        else:
+            self._traces.append(lambda: None)
         as_written = functools.partial(self._as_written, fn, args, kwargs)
         return call(as_written, options, paths, bucketed, arguments.name_of(fn))
 
     def _as_written(self, fn: Function, args: Any, kwargs: Any) -> Any:
         """In a `jit`, so that JAX's errors name the function and its arguments."""
-        if _shares_the_plain_trace(self._options):
+        if _shares_the_plain_trace():
             return jit(fn, **self._static)(*args, **kwargs)
-        explains = jax.config.values["jax_explain_cache_misses"]
         with jax.explain_cache_misses(False):
-            return jit(_anew(fn, explains), **self._static)(*args, **kwargs)
+            return jit(_explaining(fn), **self._static)(*args, **kwargs)
 
 
-def _shares_the_plain_trace(options: Options) -> bool:
-    """With `eval_shape` and the like, so that a script's Python runs no more often."""
-    return bool(options.watch) and not jax.config.values["jax_explain_cache_misses"]
+def _shares_the_plain_trace() -> bool:
+    """With `eval_shape` and the like, so that the user's Python runs no more often.
+
+    JAX would explain that trace too, beside the twin's own.
+    """
+    return not jax.config.values["jax_explain_cache_misses"]
 
 
-def _anew(fn: Function, explains: bool) -> Function:
-    """A new function, so that JAX keeps no trace of it that `clear_cache` would miss."""
-
+def _explaining(fn: Function) -> Function:
     @functools.wraps(fn, updated=())
     def once(*args: Any, **kwargs: Any) -> Any:
-        with jax.explain_cache_misses(explains):
+        with jax.explain_cache_misses(True):
             return fn(*args, **kwargs)
 
     return once
@@ -113,7 +123,10 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
         return jitted
     known = sharing.shared_by(fn, options)
     if known is not None:
-        merging = known.setdefault((options, *static.values()), merging)
+        key = options, *static.values()
+        if not known.get(key, merging).is_current:
+            known.clear()
+        merging = known.setdefault(key, merging)
     twin = with_calls_seen(jit(merging, **jit_options), options, known)
     # The function that `merging` has may be an equal one, such as an earlier bound method.
     own = vars(twin) | {"__wrapped__": merging.__wrapped__}
@@ -121,10 +134,9 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
     for name in "_fun", "_jit_info", "__wrapped__", "_cache_size", "clear_cache":
         vars(twin).pop(name, None)
         vars(twin).update({name: own[name]} if name in own else {})
-    if options.watch:
-        # Not the twin's own method, which would make a cycle.
-        clear = own.get("clear_cache") or jit(merging, **jit_options).clear_cache
-        vars(twin)["clear_cache"] = functools.partial(_clear_caches, jitted, clear)
+    # Not the twin's own method, which would make a cycle.
+    clear = own.get("clear_cache") or jit(merging, **jit_options).clear_cache
+    vars(twin)["clear_cache"] = functools.partial(_clear_caches, fn, jitted.clear_cache, clear)
     return twin
 
 
@@ -142,10 +154,10 @@ def with_calls_seen(jitted: Any, options: Options, known: dict[Hashable, Any] | 
     return (known.get(key) or known.setdefault(key, Watched(jitted, options))).copy()
 
 
-def _clear_caches(jitted: Any, clear_its_own: Callable[[], None]) -> None:
-    """Under `enable`, a twin also depends on the trace of the script's own function."""
-    jitted.clear_cache()
-    clear_its_own()
+def _clear_caches(fn: Function, *clears: Callable[[], None]) -> None:
+    """A twin also depends on JAX's trace of the user's own function."""
+    for clear in (jit(fn).clear_cache, *clears):
+        clear()
 
 
 def undecorated(fn: Function) -> Function:

@@ -42,13 +42,13 @@ class Watched:
         self._jitted.clear_cache()
         calls.intercepted(self._jitted, self._answer).clear_cache()
 
-    def _answer(self, args: Any, kwargs: Any) -> calls.Answer:
+    def _answer(self, args: Any, kwargs: Any) -> calls.Answer | None:
         config, watch = jax.config, self._options.watch
         is_debugged = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
         if is_debugged or disabled() or compat.situation() != "eager":
-            return calls.passed_on(self._jitted, args, kwargs)
+            return None
         if (found := self._call(args, kwargs)) is None:
-            return calls.passed_on(self._jitted, args, kwargs)
+            return None
         steps, (call, key) = self._steps.within(compat.context()), found
         if (first := steps.get(key)) is None:
             first = steps[key] = FirstCalls(self._jitted, self._options, Step(self._name), call)

@@ -54,7 +54,7 @@ def test_page_faults_stop_and_the_gain_is_told_apart(run):
 @pytest.mark.parametrize("words", [[], ["--allocator", "--no-allocator"]])
 def test_by_default_it_is_left_alone_and_recommended(run, words):
     script = f"""{REPEATED}
-import jaxfuse._command.summary as _, sys
+import sys
 sys.modules["jaxfuse._command.summary"].MUCH_KERNEL_TIME = 0
 """
     faults, summary = run(script, "-m", "jaxfuse", "--rules", "sum", *words)

@@ -273,6 +273,13 @@ def test_an_ending_loses_no_file_and_no_slow_exit_handler(run, tmp_path, name):
     assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"line"
 
 
+def test_a_main_thread_that_waits_for_ever_is_ended_too(run, tmp_path):
+    script = f"{UNFINISHED}\nthreading.Thread(target=loop).start(), threading.Event().wait()"
+    done = run(script, "--calls", "5", "script.py")
+    assert done.returncode == 0 and "its main thread still waited" in done.stderr
+    assert [(tmp_path / x).read_text() for x in ("log", "saved")] == ["line", "12"]
+
+
 def test_a_thread_that_outlives_the_script_ends_after_its_calls(run):
     done = run(
         f"{ENDLESS}\nimport threading\nthreading.Thread(target=loop).start()",

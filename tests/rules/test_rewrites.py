@@ -47,14 +47,12 @@ UNSHARDED_ONLY |= {"solver", "tied_head", *["max_pooling"] * xla_cpu.POOLING_MAY
 NOT_EXPLICIT = {"embedding", *["repeated_heads", "upsampling"] * (jax.__version_info__ < (0, 11))}
 # Their first input has no batch, or shares it with another.
 UNBATCHED = {"trace", "diagonal", "class_sums", "running_total", "trained_gates"}
-UNBATCHED |= {"half_precision", "batched_vectors"}
+UNBATCHED |= {"half_precision", "batched_vectors", "messages"}
 
 
 @pytest.mark.parametrize("name", [name for name in UNPACKED if name not in UNBATCHED])
 @pytest.mark.parametrize("how", [AxisType.Auto, AxisType.Explicit, "shard_map"])
 def test_a_sharded_batch_needs_no_more_communication(name, how):
-    if (name, how) == ("messages", AxisType.Explicit):
-        pytest.skip("JAX cannot tell the sharding of its lookup")
     rule, fn, (x, *rest), decorate = rigged_case(name)
     mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto if how == "shard_map" else how,))
     if how == "shard_map":
@@ -68,6 +66,19 @@ def test_a_sharded_batch_needs_no_more_communication(name, how):
         assert len(COLLECTIVE.findall(ours.as_text())) <= len(COLLECTIVE.findall(plain.as_text()))
         is_left = name in UNSHARDED_ONLY or (how == AxisType.Explicit and name in NOT_EXPLICIT)
         assert is_left or rule in rules_used(fused, *args)
+
+
+@pytest.mark.parametrize("how", [AxisType.Auto, AxisType.Explicit])
+def test_rows_are_looked_up_after_their_dot_beside_a_sharded_batch(how):
+    _, lookup, args, decorate = rigged_case("messages")
+
+    def fn(x):
+        return x * lookup(*args).sum(0)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (how,))):
+        x = jax.device_put(*random((4, 1)), jax.P("d"))
+        assert_same(decorate(fn)(x), fn(x))
+        assert "gather" in rules_used(decorate(fn), x)
 
 
 @every_example

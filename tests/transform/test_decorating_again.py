@@ -45,6 +45,18 @@ def test_it_compiles_once(caplog, name, policy):
     assert_same(results, [predict(X, HEADS)] * 3)
 
 
+@pytest.mark.parametrize("cleared", ["the jit", "its twin", "everything"])
+def test_a_cleared_trace_is_not_used_again(cleared):
+    scales = [1]
+    jitted = jax.jit(lambda x, heads: predict(x, heads, scales[0]))
+    for scales[0] in 1, 2:
+        fused = jaxfuse.combine_parallel(jitted)
+        assert_same([fused(X, HEADS), jitted(X, HEADS)], [predict(X, HEADS, scales[0])] * 2)
+        {"the jit": jitted.clear_cache, "its twin": fused.clear_cache}.get(
+            cleared, jax.clear_caches
+        )()
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_other_options_get_another_program(name):
     fused = (jaxfuse.combine_parallel(FUNCTIONS[name](), rules=x) for x in ("shared", "sum"))

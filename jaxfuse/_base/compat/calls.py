@@ -15,10 +15,11 @@ from jaxfuse._base.steps import Step
 Answer = tuple[Any, Any, bool]
 
 
-def intercepted(jitted: Any, answer: Callable[..., Answer]) -> Any:
+def intercepted(jitted: Any, answer: Callable[..., Answer | None]) -> Any:
     """A copy of `jitted` that asks `answer`. Copies for one function share what it has answered.
 
     That is kept in JAX's own cache, under a key of its own, so that `jax.clear_caches` drops it.
+    Where `answer` gives None, `jitted` itself answers.
     """
     state = jitted.__getstate__()
     kind: Any = type(jitted)
@@ -63,11 +64,14 @@ def counting(answer: Answer, step: Step) -> Answer:
 
 
 class _Asking:
-    def __init__(self, answer: Callable[..., Answer], original: Callable[..., Answer]) -> None:
+    def __init__(
+        self, answer: Callable[..., Answer | None], original: Callable[..., Answer]
+    ) -> None:
         self._answer, self._original = answer, original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Answer:
-        return self._answer(args, kwargs)
+        # From here and not from `answer`, so that nested `jit`s need less of the stack.
+        return self._answer(args, kwargs) or self._original(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets a plain `jit`."""

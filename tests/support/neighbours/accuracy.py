@@ -17,7 +17,7 @@ from neighbours.inputs import is_float
 # Times the rounding of `jax.jit`, which is still "the same order".
 FACTOR = 30
 # A move is large enough to round every later value afresh.
-MOST_SAMPLES, MOVE = 8, 2**-10
+MOST_SAMPLES, MOVES = 64, (2**-10, 2**-7)
 # Samples miss a rare event, such as a tie that is broken or a function that just saturates. So
 # this share of the entries is held only to the largest rounding of any entry.
 RARE = 0.02
@@ -51,7 +51,7 @@ def assert_as_accurate(versions, args):
         return results(versions.exact, _each_float(change, versions.widen(args)))
 
     def sample(seed):
-        moved = _each_float(_mover(seed, MOVE), args)
+        moved = _each_float(_mover(seed, MOVES[seed % 2]), args)
         errors = map(np.subtract, results(versions.plain, moved), exactly(lambda x: x, moved))
         return [np.fmax(abs(a), abs(b - c)) for a, b, c in zip(errors, exactly(nudge(seed)), exact)]
 
