@@ -22,8 +22,8 @@ ROUNDS, SLICE_SECONDS = 11, 0.1
 WORKER = "-m", "benchmarks.processes", "--serve"
 COMMANDS = {
     "python": [],
-    "rewrites": ["-m", "jaxfuse", "--no-allocator"],
     "command": ["-m", "jaxfuse"],
+    "allocator": ["-m", "jaxfuse", "--allocator"],
 }
 
 

@@ -63,11 +63,11 @@ def means_table(results: Results) -> str:
 
 def processes_table(results: Results, *others: Results) -> str:
     """Later results add their own columns for jaxfuse."""
-    rows, ours = results["workloads"], {"rewrites": "rewrites", "command": "command"}
+    rows, ours = results["workloads"], {"command": "command", "allocator": "--allocator"}
     titles = ours | {"eager": "PyTorch", "compiled": "torch.compile"}
     columns = {title: (rows, name) for name, title in titles.items()}
     for other in others:
-        columns |= {f"{x}, JAX {other['jax']}": (other["workloads"], x) for x in ours}
+        columns |= {f"{ours[x]}, JAX {other['jax']}": (other["workloads"], x) for x in ours}
     found = [
         {w: own[w][name]["speedup"] for w in own if name in own[w]}
         for own, name in columns.values()
@@ -137,11 +137,11 @@ def lines_table(name: str) -> str:
 
 def chart(results: Results) -> None:
     rows = results["workloads"]
-    order = sorted(rows, key=lambda name: rows[name]["command"]["speedup"])
+    order = sorted(rows, key=lambda name: rows[name]["allocator"]["speedup"])
     figure, axes = plt.subplots(figsize=(8, 5.4), layout="constrained")
     kinds = [
-        ("command", "with the allocator", "#2f6fae", 0.2),
-        ("rewrites", "rewrites alone", "#9cc3e6", -0.2),
+        ("allocator", "with --allocator", "#2f6fae", 0.2),
+        ("command", "by default", "#9cc3e6", -0.2),
     ]
     for kind, label, colour, shift in kinds:
         gains, places = [rows[name][kind]["speedup"] for name in order], range(len(order))
@@ -152,7 +152,8 @@ def chart(results: Results) -> None:
     axes.set_yticks(range(len(order)), order)
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_xscale("log", base=2)
-    axes.set_xlim(0.8, 1.3 * rows[order[-1]]["command"]["speedup"])
+    most = max(rows[name][kind]["speedup"] for name in rows for kind, *_ in kinds)
+    axes.set_xlim(0.8, 1.3 * most)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel(
         f"Speed-up of python -m jaxfuse over python (JAX {results['jax']}, two CPU cores)"

@@ -55,7 +55,7 @@ def without_compiler_options(fn: Any) -> Any:
     return copied
 
 
-def _twin(fn: Function, options: Options) -> Function:
+def _twin(fn: Any, options: Options) -> Function:
     asked = (options_of_its_jit(fn) or {}).get("compiler_options")
     if asked and determinism.is_asked_for(asked):
         options = dataclasses.replace(options, is_deterministic=True)

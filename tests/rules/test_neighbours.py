@@ -10,7 +10,7 @@ import pytest
 from jaxfuse._base.rules import TABLE
 from neighbours.examples import EXAMPLES
 from neighbours.inputs import filled
-from neighbours.trying import FIRED, alone, decorated, tried
+from neighbours.trying import FIRED, UNPACKED, alone, decorated, tried
 from neighbours.variations import Neighbour, neighbours_of
 from rewriting import rules_used
 from seeds import FIRST
@@ -55,3 +55,23 @@ def test_an_example_is_rewritten_when_its_rule_is_named_alone(name):
 @pytest.mark.parametrize("is_real", [True, False], ids=["defaults", "alone and rigged"])
 def test_an_example_is_rewritten_and_keeps_the_values(name, is_real):
     assert tried(Neighbour(EXAMPLES[name], is_real), FIRST) == FIRED
+
+
+# A backward pass needs the whole of a huge value, a widened weight or looked-up rows a second time.
+NOT_PROVOKED = {"grad": {"long_attention", "quantised", "half_precision", "messages"}}
+NOT_PROVOKED["checkpoint"] = {"quantised"}
+# JAX cannot differentiate a while loop, and splits a join when it differentiates a scan.
+for setting in NOT_PROVOKED:
+    NOT_PROVOKED[setting] |= {"solver", "joined_cell"}
+# These are for few rows, or for a dot with no batch.
+NOT_PROVOKED["vmap"] = {"chain", "tied_head", "fixed_keys", "scanned_layers", "indexed_layers"}
+NOT_PROVOKED["vmap"] |= {"long_attention", "over_two_axes"}
+# A loop maps its memory once for all steps, and inside it a convolution is as slow unrolled.
+NOT_PROVOKED["scan"] = {"long_attention", "few_convolutions"}
+
+
+@pytest.mark.parametrize("name", UNPACKED)
+@pytest.mark.parametrize("setting", ["grad", "checkpoint", "vmap", "scan"])
+def test_an_example_is_rewritten_under_a_transformation(name, setting):
+    outcome = tried(Neighbour(EXAMPLES[name], is_real=False, transformation=setting))
+    assert outcome == FIRED or name in NOT_PROVOKED[setting]

@@ -1,4 +1,4 @@
-"""Each example of a rule is rewritten in every setting, and can be turned down.
+"""Each example of a rule is rewritten on sharded inputs, and can be turned down.
 
 Sizes are small, and rigged to be rewritten. `test_neighbours.py` has real ones too.
 """
@@ -11,33 +11,12 @@ from dropin import COLLECTIVE
 from jax import lax
 from jax.sharding import AxisType
 from jaxfuse._base.compat import xla_cpu
-from neighbours.examples import EXAMPLES, attend, gradient, joined_input
-from neighbours.trying import FIRED, UNPACKED, rigged_case, tried
-from neighbours.variations import Neighbour
+from neighbours.examples import attend, gradient, joined_input
+from neighbours.trying import UNPACKED, rigged_case
 from rewriting import check, rules_used
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_wins")
 every_example = pytest.mark.parametrize("name", UNPACKED)
-
-# A backward pass needs the whole of a huge value, a widened weight or looked-up rows a second time.
-NOT_PROVOKED = {"grad": {"long_attention", "quantised", "half_precision", "messages"}}
-NOT_PROVOKED["checkpoint"] = {"quantised"}
-# JAX cannot differentiate a while loop, and splits a join when it differentiates a scan.
-for setting in NOT_PROVOKED:
-    NOT_PROVOKED[setting] |= {"solver", "joined_cell"}
-# These are for few rows, or for a dot with no batch.
-NOT_PROVOKED["vmap"] = {"chain", "tied_head", "fixed_keys", "scanned_layers", "indexed_layers"}
-NOT_PROVOKED["vmap"] |= {"long_attention", "over_two_axes"}
-# A loop maps its memory once for all steps, and inside it a convolution is as slow unrolled.
-NOT_PROVOKED["scan"] = {"long_attention", "few_convolutions"}
-
-
-@every_example
-@pytest.mark.parametrize("setting", ["grad", "checkpoint", "vmap", "scan"])
-def test_it_happens_and_keeps_the_values(name, setting):
-    outcome = tried(Neighbour(EXAMPLES[name], is_real=False, transformation=setting))
-    assert outcome == FIRED or name in NOT_PROVOKED[setting]
-
 
 # Their forms have a branch or a loop of their own, in which devices would wait for each other.
 UNSHARDED_ONLY = {"chain", "low_rank", "kronecker", "quantised", "long_attention"}
