@@ -1,6 +1,6 @@
 """Compile workloads for an H100, with no GPU and no driver, and count what would be launched.
 
-    JAX_PLATFORMS=cpu python -m benchmarks.launches [WORKLOAD ...] [--save FILE]
+    JAX_PLATFORMS=cpu python -m benchmarks.launches [WORKLOAD ...] [--rule RULE] [--save FILE]
 
 It needs the `launches` extra. A count is not a time. Nothing is autotuned without a device, so the
 choice between Triton and cuBLAS may differ from a real run's.
@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jaxfuse
 from jax.experimental import topologies
+from jaxfuse._base.options import RULES
 from jaxfuse._graph.loop import ASSUMED_STEPS
 
 from benchmarks import saved, suites
@@ -108,6 +109,7 @@ def main() -> None:
     )
     parser.add_argument("workloads", nargs="*", default=["*"])
     parser.add_argument("--policy", default="auto", choices=["auto", "always"])
+    parser.add_argument("--rule", choices=RULES, help="compare with the decorator without it")
     parser.add_argument("--save", type=Path, help="add the results to this file")
     options = parser.parse_args()
     is_begun = options.save and options.save.exists()
@@ -115,7 +117,9 @@ def main() -> None:
     for name in suites.matching(options.workloads, parser.error):
         work = suites.WORKLOADS[name]()
         ours = jaxfuse.combine_parallel(work.step, policy=options.policy)
-        row = rows[name] = {"jit": counts(work.step, work.args), "auto": counts(ours, work.args)}
+        others = [rule for rule in RULES if rule != options.rule]
+        base = jaxfuse.combine_parallel(work.step, rules=others) if options.rule else work.step
+        row = rows[name] = {"jit": counts(base, work.args), "auto": counts(ours, work.args)}
         cells = (f"{key} {row['jit'][key]:.0f} -> {row['auto'][key]:.0f}" for key in row["jit"])
         print(f"{name:26}", ", ".join(cells), flush=True)
         if options.save:
