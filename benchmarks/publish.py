@@ -152,8 +152,8 @@ def chart(results: Results) -> None:
     axes.set_yticks(range(len(order)), order)
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_xscale("log", base=2)
-    most = max(rows[name][kind]["speedup"] for name in rows for kind, *_ in kinds)
-    axes.set_xlim(0.8, 1.3 * most)
+    every = [rows[name][kind]["speedup"] for name in rows for kind, *_ in kinds]
+    axes.set_xlim(min(1, *every) / 1.25, 1.3 * max(every))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel(
         f"Speed-up of python -m jaxfuse over python (JAX {results['jax']}, two CPU cores)"
