@@ -52,10 +52,14 @@ def note(failure: Failure) -> str:
     return f"jaxfuse failed on JAX {jax.__version__} ({failure.cause}), so {failure.consequence}."
 
 
-def earlier(options: Options, inputs: Sequence[Any]) -> Failure | None:
-    """One that has left the program with these inputs as written. JAX keeps what it compiled."""
+def earlier(options: Options, inputs: Sequence[Any]) -> tuple[Failure | None, bool]:
+    """One that may have befallen the program that reads these inputs, and whether it surely has.
+
+    It may be of a part, such as a backward pass, or of another call that has fewer inputs.
+    """
     types, fatal = _types(inputs), (x for x in options.failures if x.consequence == AS_WRITTEN)
-    return next((each for each in fatal if each.types <= types), None)
+    found = [(each, each.types in (types, Counter())) for each in fatal if each.types <= types]
+    return max(found, key=lambda pair: pair[1], default=(None, False))
 
 
 def _types(inputs: Sequence[Any]) -> Counter[str]:

@@ -23,9 +23,9 @@ class Check(enum.Enum):
         " moved in their last digits. It amplifies rounding, as a sampler or a chaotic system does."
     )
     UNCLEAR = (
-        "Its results DIFFER from plain JAX's, so it goes on as written. It has a loop or random"
-        " numbers: a sampler or a chaotic system amplifies rounding, and this may be why. If it is"
-        " neither, a rewrite is wrong. Please report that."
+        "Its results DIFFER from plain JAX's, so it goes on as written. A sampler, a chaotic system"
+        " or a result that cancels amplifies rounding, and this may be why. If it is none of those,"
+        " a rewrite is wrong. Please report that."
     )
     WRONG = (
         "Its results DIFFER from plain JAX's beyond rounding, so it goes on as written. A rewrite"

@@ -23,8 +23,9 @@ class Ending:
 
     def __init__(self, explains: bool, most_calls: int | None) -> None:
         self._explains, self._process = explains, os.getpid()
-        self._has_spoken = self._is_past_the_script = False
-        self._has_enough = threading.Event()
+        self._has_spoken = self._main_was_told = False
+        self._has_enough, self._script_has_ended = threading.Event(), threading.Event()
+        self._status = 0
         # Whoever runs the exit handlers takes it for good: Python itself, or `_force`.
         self._exit_handlers = threading.RLock()
         self._exiting_thread: int | None = None
@@ -35,7 +36,8 @@ class Ending:
         atexit.register(self._sum_up)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._is_past_the_script = True
+        self._status = _status_after(error)
+        self._script_has_ended.set()
         if self._watch.most_calls is not None:
             atexit.register(self._begin_to_exit)
             # Not by `threading`, whose threads a script can list and join.
@@ -52,25 +54,30 @@ class Ending:
         # A handler may call the step, as to evaluate a last checkpoint.
         if self._exiting_thread == threading.get_ident() or (was_told and sys.exception()):
             return
-        if was_told and is_main:
+        if is_main and self._main_was_told:
             self._force("it went on after its SystemExit")
-        if not (was_told or is_main or self._is_past_the_script):
+        self._main_was_told |= is_main
+        if not (was_told or is_main or self._script_has_ended.is_set()):
             _thread.start_new_thread(self._end_the_main_thread, ())
         raise SystemExit(0)
 
     def _end_the_main_thread(self) -> None:
-        """Not by a signal, which a script may handle, and which one in the background ignores."""
+        """Once it has had time to clean up by itself, as after joining the thread that ended.
+
+        Not by a signal, which a script may handle, and which one in the background ignores.
+        """
         raised = threading.Event()
 
         class Enough(SystemExit):
             def __init__(self) -> None:
                 raised.set()
 
+        if self._script_has_ended.wait(GRACE_SECONDS) or self._main_was_told:
+            return
         main = ctypes.c_ulong(threading.main_thread().ident or 0)
-        if not self._is_past_the_script:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(Enough))
-        if not (raised.wait(GRACE_SECONDS) or self._is_past_the_script):
-            self._force(f"its main thread still waited after {GRACE_SECONDS} seconds")
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(Enough))
+        if not raised.wait(GRACE_SECONDS):
+            self._force("its main thread went on waiting")
 
     def _begin_to_exit(self) -> None:
         self._exit_handlers.acquire()
@@ -88,7 +95,7 @@ class Ending:
             _say(f"jaxfuse ran the script's exit handlers and ended it by force, since {cause}.")
             _close_files()
         finally:
-            os._exit(0)
+            os._exit(self._status)
 
     def _sum_up(self) -> None:
         if os.getpid() != self._process:
@@ -101,6 +108,11 @@ class Ending:
         self._has_spoken, summary = True, watching.summary()
         for text in filter(None, [self._explains and summary.details(), summary]):
             _say(text)
+
+
+def _status_after(error: BaseException | None) -> int:
+    code = error.code if isinstance(error, SystemExit) else error
+    return code if isinstance(code, int) else int(code is not None)
 
 
 def _say(text: object) -> None:

@@ -44,7 +44,7 @@ def optimise(
     """While `explaining`, it records its reasons."""
     if reason := _reason_to_leave(program):
         return Outcome(program.source, notes=[f"{reason}: it runs as written."])
-    with failure.survivable(options, inputs=program.source.invars):
+    with failure.survivable(options, inputs=program.used_inputs):
         if options.platform or len(setting.platforms) == 1:
             return _for_one_platform(program, options, setting, explaining, may_run, heat)
         return _for_each_platform(program, options, setting)

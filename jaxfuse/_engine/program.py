@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
@@ -24,6 +24,11 @@ class Program:
         self.has_state = any(map(compat.is_state, source.effects))
         # Refs that it makes for itself are nobody else's concern.
         self.outer_effects = {effect for effect in source.effects if not compat.is_state(effect)}
+
+    @property
+    def used_inputs(self) -> list[Any]:
+        read = {id(x) for eqn in self.source.eqns for x in eqn.invars}
+        return [var for var in self.source.invars if id(var) in read]
 
     @property
     def low(self) -> "Program":

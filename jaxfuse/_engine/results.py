@@ -4,6 +4,8 @@ This catches a wrong program, not a loss of digits: inputs are made up, and a lo
 rounding.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,20 +27,15 @@ def samples(results: Sequence[jax.Array]) -> list[np.ndarray]:
     """On the host, so that the device is free for the next program."""
 
     def sample(x: Any) -> np.ndarray:
-        whole = x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
-        # An odd step meets every column of the usual widths.
-        return np.asarray(whole).ravel()[:: x.size // MOST_ENTRIES | 1].copy()
+        is_whole = getattr(x, "is_fully_addressable", True)
+        whole = x if is_whole else multihost_utils.process_allgather(x, tiled=True)
+        # A step that shares no factor with the size meets every row and column.
+        steps = itertools.count(max(1, math.ceil(x.size / MOST_ENTRIES)))
+        step = next(n for n in steps if math.gcd(n, x.size) == 1)
+        return np.asarray(whole).ravel()[::step].copy()
 
-    arrays = (x for x in results if isinstance(x, jax.Array))
+    arrays = (x for x in results if isinstance(x, jax.Array | np.ndarray))
     return [sample(jax.random.key_data(x) if _is_key(x) else x) for x in arrays]
-
-
-def distances(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> np.ndarray:
-    """For each result, the norm of the difference, where a finite value is expected."""
-    with np.errstate(all="ignore"):
-        pairs = ((a.astype(complex), b.astype(complex)) for a, b in zip(expected, found))
-        norms = [np.linalg.norm((a - b)[np.isfinite(a)]) for a, b in pairs]
-    return np.nan_to_num(norms, nan=np.inf, posinf=np.inf)
 
 
 def agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], source: Jaxpr) -> bool:

@@ -38,10 +38,15 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     found = capture(fn, *as_its_jit_takes_them(fn, args, kwargs))
     with inside_a_program():
         program, options = found.program.low, found.options
-        if earlier := failure.earlier(options, program.source.invars):
+        earlier, is_its_own = failure.earlier(options, program.used_inputs)
+        if earlier and is_its_own:
+            # JAX has kept what it compiled then.
             outcome = Outcome(program.source, notes=[failure.note(earlier)])
         else:
             outcome = optimise(program, options, found.setting, explaining=True, may_run=False)
+        if earlier and not is_its_own:
+            doubt = f"For a part of this call, or for another call: {failure.note(earlier)}"
+            outcome = outcome._replace(notes=[*outcome.notes, doubt])
     report = report_on(program, outcome)
     return dataclasses.replace(report, weights=of_plan.weights) if of_plan else report
 

@@ -51,7 +51,7 @@ def lower(
     with inside_a_program():
         if _suspended.get():
             return _lowered(context, args, program, program.source)
-        with failure.survivable(options, inputs=program.source.invars):
+        with failure.survivable(options, inputs=program.used_inputs):
             known = setting.from_lowering(program, options, context, args)
             outcome = optimise(program, options, known, bool(options.watch), heat=its_heat)
             results = _lowered(context, args, program, outcome.jaxpr)

@@ -5,13 +5,15 @@ function: only the twins do.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from jaxfuse._base.options import Options
 
-_by_function: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+# By `id`. An equal function, such as a method that is bound again, may outlive JAX's trace.
+_by_function: dict[int, tuple[weakref.ref[Any], dict[Hashable, Any]]] = {}
 
 
 def shared_by(fn: Callable[..., Any], options: Options) -> dict[Hashable, Any] | None:
@@ -22,7 +24,8 @@ def shared_by(fn: Callable[..., Any], options: Options) -> dict[Hashable, Any] |
     if callable(options.policy) and not options.watch:
         return None
     with contextlib.suppress(TypeError):
-        return _by_function.setdefault(fn, {})
+        life = weakref.ref(fn, functools.partial(_by_function.pop, id(fn)))
+        return _by_function.setdefault(id(fn), (life, {}))[1]
     return None
 
 

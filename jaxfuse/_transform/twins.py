@@ -128,8 +128,7 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
             known.clear()
         merging = known.setdefault(key, merging)
     twin = with_calls_seen(jit(merging, **jit_options), options, known)
-    # The function that `merging` has may be an equal one, such as an earlier bound method.
-    own = vars(twin) | {"__wrapped__": merging.__wrapped__}
+    own = vars(twin) | {"__wrapped__": fn}
     vars(twin).update(vars(jitted))
     for name in "_fun", "_jit_info", "__wrapped__", "_cache_size", "clear_cache":
         vars(twin).pop(name, None)

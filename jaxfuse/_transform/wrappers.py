@@ -104,15 +104,14 @@ def _for_equinox_jit(wrapper: Any, options: Options) -> Any:
 
 def _for_plain(original: Function, options: Options) -> Function:
     fn, own = unbound(original)
-    # What an equal function has left behind would call that one, which may be gone.
-    is_unique = own or type(fn).__eq__ is object.__eq__
-    shared = sharing.shared_by(original, options) if is_unique else None
-    if shared is None:
+    if (shared := sharing.shared_by(original, options)) is None:
         return _wrapped(original, own, _Caller(fn, options))
-    caller, earlier = shared.get((_Caller, options)) or (_Caller(fn, options, True), lambda: None)
+    # An object's class may get another `__call__`.
+    key = _Caller, options, own and fn
+    caller, earlier = shared.get(key) or (_Caller(fn, options, is_weak=not own), lambda: None)
     # The same twin for as long as that lives, since the caches of a `jit` around it go by it.
     twin = (None if own else earlier()) or _wrapped(original, own, caller)
-    shared[_Caller, options] = caller, weakref.ref(twin)
+    shared[key] = caller, weakref.ref(twin)
     return twin
 
 
@@ -127,11 +126,11 @@ def _wrapped(original: Function, own: tuple[Any, ...], caller: "_Caller") -> Fun
 
 
 class _Caller:
-    """Made on first use, and again after `cloudpickle`. One that is shared holds `fn` weakly."""
+    """Made on first use, and again after `cloudpickle`. If `fn` shares it, it must be weak."""
 
-    def __init__(self, fn: Function, options: Options, is_shared: bool = False) -> None:
-        self._fn: Function = weakref.proxy(fn) if is_shared else fn
-        self._original = weakref.ref(fn) if is_shared else lambda: fn
+    def __init__(self, fn: Function, options: Options, is_weak: bool = False) -> None:
+        self._fn: Function = weakref.proxy(fn) if is_weak else fn
+        self._original = weakref.ref(fn) if is_weak else lambda: fn
         self._options = options
 
     @functools.cached_property

@@ -136,6 +136,14 @@ for args in (jnp.eye(2), []), ("text", 1):
     except (TypeError, ValueError) as error:
         print(type(error), str(error)[:30], error.__context__)
 """,
+    "a method that is jitted again": """
+class Trainer:
+    def scaled(self, x): return self.rate * x @ x
+trainer = Trainer()
+for trainer.rate in 1, 2, 3:
+    trainer.step = jax.jit(trainer.scaled)
+    print(trainer.step(jnp.eye(2)))
+""",
     "closed streams": """
 import sys
 print(jax.jit(lambda x: x @ x)(jnp.eye(2)))
@@ -228,7 +236,8 @@ while True:
     except: print(len(logged), heads[0].is_deleted())
 """,
     "another thread": """
-import threading, time
+import threading, time, jaxfuse._command.ending
+jaxfuse._command.ending.GRACE_SECONDS = 0.5
 threading.Thread(target=loop).start()
 try:
     while True: time.sleep(0.01)
@@ -278,8 +287,24 @@ def test_an_ending_loses_no_file_and_no_slow_exit_handler(run, tmp_path, name):
 def test_a_main_thread_that_waits_for_ever_is_ended_too(run, tmp_path):
     script = f"{UNFINISHED}\nthreading.Thread(target=loop).start(), threading.Event().wait()"
     done = run(script, "--calls", "5", "script.py")
-    assert done.returncode == 0 and "its main thread still waited" in done.stderr
+    assert done.returncode == 0 and "its main thread went on waiting" in done.stderr
     assert [(tmp_path / x).read_text() for x in ("log", "saved")] == ["line", "12"]
+
+
+def test_a_main_thread_that_joins_the_steps_thread_cleans_up_in_peace(run):
+    script = f"""{ENDLESS}
+import threading, time
+(worker := threading.Thread(target=loop)).start()
+try: worker.join()
+finally: time.sleep(0.5), print("saved")
+"""
+    assert run(script, "--calls", "5", "script.py").stdout == "saved\n"
+
+
+def test_a_forced_ending_keeps_the_status_of_a_crash(run):
+    script = UNFINISHED + ENDINGS["an endless thread"].replace("print(", "1 / 0, (")
+    done = run(script, "--calls", "5", "script.py")
+    assert done.returncode == 1 and "ZeroDivisionError" in done.stderr and "force" in done.stderr
 
 
 def test_a_thread_that_outlives_the_script_ends_after_its_calls(run):

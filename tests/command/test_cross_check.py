@@ -13,7 +13,7 @@ from jax import lax
 from jaxfuse._base import timing
 from jaxfuse._rules.cpu import tiny
 
-ROWS, MATRIX = random((2**15, 3), (3, 3))
+ROWS, MATRIX = random((50_000, 3), (3, 3))
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Its rule is for a CPU.")
 
 
@@ -46,8 +46,13 @@ def rotate(rows, matrix):
 @pytest.mark.parametrize("donated", [(), (0,)])
 @pytest.mark.parametrize(
     "mistake",
-    [lambda y: y * 1.001, lambda y: y[::-1], lambda y: y.at[::64].set(jnp.nan)],
-    ids=["slightly", "out of order", "some NaNs"],
+    [
+        lambda y: y * 1.001,
+        lambda y: y[::-1],
+        lambda y: y.at[::64].set(jnp.nan),
+        lambda y: y.at[:, 2].set(0),
+    ],
+    ids=["slightly", "out of order", "some NaNs", "one column"],
 )
 def test_a_wrong_rule_is_caught_before_any_result_gets_out(plant, mistake, donated):
     plant(mistake)
@@ -59,14 +64,41 @@ def test_a_wrong_rule_is_caught_before_any_result_gets_out(plant, mistake, donat
     assert "A rewrite is WRONG" in text() and "Verdict: none, since the results differ" in text()
 
 
-def test_a_wrong_gradient_shows_in_the_updated_weights(plant):
-    plant(lambda y: 2 * y)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_wrong_gradient_shows_in_a_small_update_of_the_weights(plant, dtype):
+    plant(lambda y: -y)
 
     def train(matrix, *, rows):
-        return matrix - 0.01 * jax.grad(lambda w: jnp.mean(jnp.sin(rows @ w + 1)))(matrix)
+        loss = lambda w: jnp.mean(jnp.sin(rows @ w + 1).astype(dtype))  # noqa: E731
+        return matrix - 1e-3 * jax.grad(loss)(matrix)
 
     with pytest.warns(RuntimeWarning, match="WRONG"):
         jax.jit(train)(MATRIX, rows=ROWS)
+
+
+def test_neither_a_key_nor_the_edge_of_a_domain_hides_a_wrong_rule(plant):
+    plant(lambda y: 2 * y)
+    step = jax.jit(lambda p, matrix, key: (p @ matrix * jnp.sqrt(1 - p), jax.random.split(key)))
+    with pytest.warns(RuntimeWarning, match="WRONG"):
+        step(jnp.minimum(ROWS + 0.5, 1), MATRIX, jax.random.key(0))
+
+
+def test_a_residual_of_constants_is_no_alarm(plant):
+    plant(lambda y: y * (1 + 2**-23))
+    wanted = ROWS @ MATRIX
+    with warnings.catch_warnings(action="error"):
+        jax.jit(lambda scale: jnp.abs(ROWS @ (scale * MATRIX) - wanted).max())(1.0)
+    assert "DIFFER" not in text()
+
+
+def test_a_while_loop_is_not_run_on_other_inputs(plant):
+    plant(lambda y: 2 * y)
+
+    def step(rows, matrix, ends):
+        return rows @ matrix, lax.while_loop(lambda t: t != ends[1], lambda t: t + ends[0], 0.0)
+
+    with pytest.warns(RuntimeWarning, match="this may be why"):
+        assert jax.jit(step)(ROWS, MATRIX, jnp.array([1.0, 7.0]))[1] == 7
 
 
 def test_a_right_rule_is_said_to_be_checked():

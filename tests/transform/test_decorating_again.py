@@ -57,6 +57,24 @@ def test_a_cleared_trace_is_not_used_again(cleared):
         )()
 
 
+def test_a_method_that_is_jitted_again_is_traced_again():
+    class Scaled:
+        def apply(self, x, heads):
+            return predict(x, heads, self.scale)
+
+    model = Scaled()
+    for model.scale in 1, 2:
+        fused = jaxfuse.combine_parallel(jax.jit(model.apply))
+        assert_same(fused(X, HEADS), predict(X, HEADS, model.scale))
+
+
+def test_an_object_whose_class_gets_another_call():
+    model = type("Model", (), {})()
+    for scale in 1, 2:
+        type(model).__call__ = lambda _, x, heads, scale=scale: predict(x, heads, scale)
+        assert_same(jaxfuse.combine_parallel(model)(X, HEADS), predict(X, HEADS, scale))
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_other_options_get_another_program(name):
     fused = (jaxfuse.combine_parallel(FUNCTIONS[name](), rules=x) for x in ("shared", "sum"))
