@@ -34,8 +34,9 @@ def samples(results: Sequence[jax.Array]) -> list[np.ndarray]:
         step = next(n for n in steps if math.gcd(n, x.size) == 1)
         return np.asarray(whole).ravel()[::step].copy()
 
-    arrays = (x for x in results if isinstance(x, jax.Array | np.ndarray))
-    return [sample(jax.random.key_data(x) if _is_key(x) else x) for x in arrays]
+    arrays = (x for x in results if isinstance(x, jax.Array | np.ndarray | np.generic))
+    plain = (jax.random.key_data(x) if _is_key(x) else x for x in arrays)
+    return [sample(x) for x in plain if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
 
 
 def agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], source: Jaxpr) -> bool:
