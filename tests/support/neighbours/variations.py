@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import random
 from collections.abc import Callable
@@ -201,18 +202,21 @@ def _in_another_order(rng, eqn):
 
 
 def _gradient(program, wrap=lambda fn: fn):
-    """For every input that is a float."""
+    """For every input that is a float. The reference has floats in place of integers too."""
+    are_floats = [is_float(x.type.dtype) for x in jax.tree.leaves(program.inputs)]
 
     def fn(*args):
         leaves, tree = jax.tree.flatten(args)
 
         def loss(floats):
             given = iter(floats)
-            own = tree.unflatten(next(given) if is_float(x.dtype) else x for x in leaves)
+            own = tree.unflatten(
+                next(given) if is_one else x for x, is_one in zip(leaves, are_floats)
+            )
             results = jax.tree.leaves(wrap(program.fn)(*own))
             return sum(jnp.square(x.real).sum(dtype=float) for x in results)
 
-        return jax.value_and_grad(loss)([x for x in leaves if is_float(x.dtype)])
+        return jax.value_and_grad(loss)(list(itertools.compress(leaves, are_floats)))
 
     return Program(fn, program.inputs)
 
