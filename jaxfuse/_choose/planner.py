@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import failure, rules
-from jaxfuse._base.compat import Atom, Jaxpr
+from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of, xla_cpu
 from jaxfuse._base.options import Options
 from jaxfuse._base.rules import KINDS
 from jaxfuse._choose.estimate import Estimate, Estimator
@@ -89,7 +89,7 @@ class Planner:
 
     def extend(self, offer: Offer) -> Sequence[JaxprEqn]:
         """Carry out a further step of a group that was accepted. The user is not asked again."""
-        if not self._is_sound(offer):
+        if not self._is_sound(offer) or self._is_miscompiled(offer):
             return ()
         if not self.policy.is_forced(offer.rule):
             estimate = self._estimate(offer)
@@ -139,6 +139,10 @@ class Planner:
         if not all(map(self._is_sound, offers)):
             self.record.refused(home or graph, rule, choices[0], self.options.failures[-1].cause)
             return None
+        if any(map(self._is_miscompiled, offers)):
+            reason = "This version of XLA gets a larger maximum of 8-bit integers wrong."
+            self.record.refused(home or graph, rule, choices[0], reason)
+            return None
         is_unread = self.options.policy == "always" and not self.record.explaining
         if is_unread and self.policy.is_forced(rule):
             self.record.made(offers[0])
@@ -178,6 +182,12 @@ class Planner:
             offer.verify()
             return True
         return False
+
+    def _is_miscompiled(self, offer: Offer) -> bool:
+        if not (self.is_cpu and xla_cpu.SATURATES_BYTES):
+            return False
+        extremes = (eqn for eqn in offer.added if name_of(eqn) in ("reduce_max", "reduce_min"))
+        return any(aval(eqn.outvars[0]).dtype in ("int8", "uint8") for eqn in extremes)
 
     def _estimate(self, offer: Offer) -> Estimate | None:
         """The least favourable, where sizes are symbolic. A cure has none."""

@@ -110,3 +110,17 @@ def test_contract_with_a_float8_cache_of_keys():
 
     args = jnp.ones((16, 1, 64), jnp.bfloat16), jnp.ones((2, 512, 64), jnp.float8_e4m3fn)
     np.testing.assert_allclose(jaxfuse.combine_parallel(jax.jit(scores))(*args), scores(*args))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_bytes_wrap_around_before_a_maximum(dtype):
+    """Before JAX 0.12, XLA's kernel for 4,096 entries or more saturates them."""
+
+    def largest(x, weights, biases):
+        return jnp.stack([(x @ w + b).max(-1) for w, b in zip(weights, biases)], 1)
+
+    shapes = (1024, 256), (12, 256, 2), (12, 2)
+    x, weights, biases = ((50 * normal(*shape)).astype(int).astype(dtype) for shape in shapes)
+    args = x, list(weights), list(biases)
+    assert jaxfuse.explain(largest, *args).dots_after == 1
+    np.testing.assert_array_equal(fused(largest)(*args), jax.jit(largest)(*args))

@@ -24,3 +24,5 @@ FUSES_ACROSS_BARRIERS = _VERSION < (0, 11)
 READS_A_TURNED_LEFT_OPERAND = _VERSION >= (0, 11)
 # Its max pooling of a large array may skip a NaN.
 POOLING_MAY_DROP_NANS = _VERSION < (0, 12)
+# Before a large maximum or minimum, its arithmetic on 8-bit integers saturates and does not wrap.
+SATURATES_BYTES = _VERSION < (0, 12)

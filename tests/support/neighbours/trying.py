@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import jaxfuse
 import rigged
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 from jaxfuse._base import compat
 from jaxfuse._base.rules import TABLE
 from jaxfuse._choose.record import Record
@@ -72,6 +72,8 @@ def tried(neighbour, seed=0):
             written = traced.lower()
         except Exception:
             return REFUSED
+        if compat.contains(traced.jaxpr, _has_lost_an_infinity):
+            return REFUSED
         args = filled(inputs)
         if neighbour.platform:
             fused, arguments = decorated(neighbour, fn, args)
@@ -113,6 +115,12 @@ def _in_float64(fn, inputs):
         return x if given.classes or given.dtype == "key" else accuracy.wide(x)
 
     return exact, lambda args: jax.tree.map(widened, inputs, list(args))
+
+
+def _has_lost_an_infinity(eqn):
+    """One float8 type has none. So `softmax` takes a maximum with NaN, which XLA leaves open."""
+    literals = (x for x in eqn.invars if isinstance(x, Literal) and not x.aval.shape)
+    return any(x.aval.dtype == "float8_e4m3fn" and math.isnan(x.val) for x in literals)
 
 
 def _is_too_large(neighbour, jaxpr):
