@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jaxfuse._base import failure, rules
 from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of, xla_cpu
 from jaxfuse._base.options import Options
@@ -140,7 +140,7 @@ class Planner:
             self.record.refused(home or graph, rule, choices[0], self.options.failures[-1].cause)
             return None
         if any(map(self._is_miscompiled, offers)):
-            reason = "This version of XLA gets a larger maximum of 8-bit integers wrong."
+            reason = "This version of XLA may get its maximum of 8-bit integers wrong."
             self.record.refused(home or graph, rule, choices[0], reason)
             return None
         is_unread = self.options.policy == "always" and not self.record.explaining
@@ -184,10 +184,7 @@ class Planner:
         return False
 
     def _is_miscompiled(self, offer: Offer) -> bool:
-        if not (self.is_cpu and xla_cpu.SATURATES_BYTES):
-            return False
-        extremes = (eqn for eqn in offer.added if name_of(eqn) in ("reduce_max", "reduce_min"))
-        return any(aval(eqn.outvars[0]).dtype in ("int8", "uint8") for eqn in extremes)
+        return self.is_cpu and xla_cpu.SATURATES_BYTES and any(map(_compares_bytes, offer.added))
 
     def _estimate(self, offer: Offer) -> Estimate | None:
         """The least favourable, where sizes are symbolic. A cure has none."""
@@ -238,6 +235,13 @@ class Planner:
         count = len(self._asked)
         self._asked.add((rule, frozenset(members)))
         return len(self._asked) > count
+
+
+def _compares_bytes(eqn: JaxprEqn) -> bool:
+    """Whether it takes a maximum or a minimum of 8-bit integers, at any depth."""
+    if name_of(eqn) in ("reduce_max", "reduce_min"):
+        return aval(eqn.outvars[0]).dtype in ("int8", "uint8")
+    return any(_compares_bytes(x) for body in jaxprs_in_params(eqn.params) for x in body.eqns)
 
 
 def _lighter_parts(

@@ -60,9 +60,9 @@ def test_an_example_is_rewritten_and_keeps_the_values(name, is_real):
 # A backward pass needs the whole of a huge value, a widened weight or looked-up rows a second time.
 NOT_PROVOKED = {"grad": {"long_attention", "quantised", "half_precision", "messages"}}
 NOT_PROVOKED["checkpoint"] = {"quantised"}
-# JAX cannot differentiate a while loop, and splits a join when it differentiates a scan.
+# JAX cannot differentiate a while loop. In a scan it splits a join, and may hoist constants itself.
 for setting in NOT_PROVOKED:
-    NOT_PROVOKED[setting] |= {"solver", "joined_cell"}
+    NOT_PROVOKED[setting] |= {"solver", "joined_cell", "factored_weight"}
 # These are for few rows, or for a dot with no batch.
 NOT_PROVOKED["vmap"] = {"chain", "tied_head", "fixed_keys", "scanned_layers", "indexed_layers"}
 NOT_PROVOKED["vmap"] |= {"long_attention", "over_two_axes"}
