@@ -394,7 +394,8 @@ def over_two_axes(batch, a, b, width):
 
 @example("cpu.complex", rows=(96, 4), depth=(128, 5), width=(96, 6))
 def complex_product(rows, depth, width):
-    return jnp.matmul, [Input((rows, depth), "complex64"), Input((depth, width), "complex64")]
+    inputs = [Input((rows, depth), "complex64"), Input((depth, width), "complex64")]
+    return lambda x, y: jnp.hstack([(x @ y).real, (x @ y).imag]), inputs
 
 
 @example("cpu.narrow", rows=(1, 4), depth=(512, 9), width=(512, 20))
