@@ -23,7 +23,11 @@ def faults(rows):
     return resource.getrusage(0).ru_minflt - before
 """
 # Its temporary memory has 12,000 pages. It faults again whenever that block has to move.
-REPEATED = f"{STEP}\nprint(min(faults(12_000) for _ in range(40)))"
+REPEATED = f"""{STEP}
+plain = getattr(jax.jit, "__wrapped__", jax.jit)(lambda *args: step(*args))
+sizes = plain.lower(jax.ShapeDtypeStruct((4096, 4), "f"), w).compile().memory_analysis()
+print(min(faults(12_000 * 2**24 // sizes.temp_size_in_bytes) for _ in range(40)))
+"""
 
 
 @pytest.fixture

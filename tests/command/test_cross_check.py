@@ -102,7 +102,7 @@ def test_a_while_loop_is_not_run_on_other_inputs(plant):
 
 
 def test_a_right_rule_is_said_to_be_checked():
-    step = jax.jit(lambda rows, scale, matrix: scale * rows @ matrix, static_argnums=-2)
+    step = jax.jit(lambda rows, scale, matrix: scale * rows @ matrix, static_argnums=1)
     with warnings.catch_warnings(action="error"):
         assert_same(step(ROWS, 2, matrix=MATRIX), 2 * ROWS @ MATRIX)
     assert "For 1 of 1 rewritten steps, the first call gave plain JAX's results" in text()
