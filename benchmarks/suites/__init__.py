@@ -12,15 +12,18 @@ from benchmarks.suites import (
     in_libraries,
     libraries,
     loops,
+    losses,
     more,
     narrow,
     sinks,
     traps,
+    tutorials,
     unseen,
 )
 
 SUITES = {
     "field": field.FIELD,
+    "tutorials": tutorials.TUTORIALS,
     "unseen": unseen.UNSEEN,
     "libraries": libraries.LIBRARIES,
     "held_out": held_out.HELD_OUT,
@@ -32,6 +35,8 @@ SUITES = {
     "in_libraries": in_libraries.IN_LIBRARIES,
     "loops": loops.LOOPS,
     "traps": traps.TRAPS,
+    "losses": losses.LOSSES,
+    "slow_to_compile": losses.SLOW_TO_COMPILE,
     "more": more.WORKLOADS,
 }
 WORKLOADS = {name: make for suite in SUITES.values() for name, make in suite.items()}
