@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import jaxfuse
 from jaxfuse._base import ratios, timing
 from jaxfuse._base.options import RULES
-from jaxfuse._engine.trial import noise
+from jaxfuse._engine.racing.trial import noise
 
 from benchmarks import race, random_cases, variants
 

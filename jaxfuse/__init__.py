@@ -5,14 +5,16 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from jaxfuse._base.buckets import exp_buckets, uniform_buckets
-from jaxfuse._base.report import Comparison, Group, Member, PackedWeight, ProfileEntry, Report
+from jaxfuse._base.reports.comparison import Comparison, ProfileEntry
+from jaxfuse._base.reports.groups import Group, Member, PackedWeight
+from jaxfuse._base.reports.report import Report
 from jaxfuse._command.summary import Summary
 from jaxfuse._command.watching import disable, enable, summary
 
 if TYPE_CHECKING:
     from jaxfuse._packing.plan import Plan, load_plan, prepack
-    from jaxfuse._transform.decorator import combine_parallel
-    from jaxfuse._transform.inspection import compare, explain
+    from jaxfuse._transform.decorating.decorator import combine_parallel
+    from jaxfuse._transform.inspecting.inspection import compare, explain
 
 __all__ = [
     "Comparison",
@@ -38,11 +40,11 @@ __all__ = [
 # JAX reads its variables on import, and under `python -m jaxfuse` a script has yet to set them.
 _NEEDING_JAX = {
     **dict.fromkeys(["Plan", "load_plan", "prepack"], "_packing.plan"),
-    **dict.fromkeys(["compare", "explain"], "_transform.inspection"),
-    "combine_parallel": "_transform.decorator",
+    **dict.fromkeys(["compare", "explain"], "_transform.inspecting.inspection"),
+    "combine_parallel": "_transform.decorating.decorator",
 }
 if "jax" in sys.modules:
-    # See there for why this should come before the first compilation.
+    # It imports `jax.extend`, which may change the key of JAX's caches. So the sooner, the better.
     importlib.import_module("jaxfuse._base.jitted")
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxfuse._transform.decorator import combine_parallel
-from jaxfuse._transform.inspection import compare, explain
+from jaxfuse._transform.decorating.decorator import combine_parallel
+from jaxfuse._transform.inspecting.inspection import compare, explain
 
 TASKS, WIDTH, BATCH = 32, 512, 1024
 

@@ -88,7 +88,7 @@ def own_tuning_cache(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_program_of_an_earlier_test():
     """That one may have been rigged."""
-    from jaxfuse._transform import sharing
+    from jaxfuse._transform.jits import sharing
 
     sharing._by_function.clear()
 
@@ -109,7 +109,7 @@ def merges_are_counted_under_every_policy(request):
 def packing_wins(request, monkeypatch):
     """No test of ours may depend on a clock. Those of the race itself pass one in."""
     from jaxfuse._base.steps import BOLD
-    from jaxfuse._engine import race
+    from jaxfuse._engine.racing import race
     from jaxfuse._packing import choose
 
     if "race" not in request.path.name and request.path.parent.name != "acceptance":
@@ -127,7 +127,7 @@ def every_rewrite_wins():
 @pytest.fixture
 def call_times(monkeypatch):
     """The seconds that a real call of each program is to take."""
-    from jaxfuse._transform.first_calls import FirstCalls
+    from jaxfuse._transform.watching.first_calls import FirstCalls
 
     seconds, note = {}, FirstCalls._note_time
     monkeypatch.setattr(FirstCalls, "_note_time", lambda s, t, _: note(s, t, seconds[t.program]))

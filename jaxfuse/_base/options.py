@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxfuse._base.buckets import BucketedAxis, parse_buckets
 from jaxfuse._base.recent import RecentByContext
-from jaxfuse._base.report import Group
+from jaxfuse._base.reports.groups import Group
 from jaxfuse._base.rules import NAMES as RULES
 from jaxfuse._base.rules import TABLE, in_effect
 from jaxfuse._base.steps import Watch

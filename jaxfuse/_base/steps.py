@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jaxfuse._base import allocator
-from jaxfuse._base.report import Report
+from jaxfuse._base.reports.report import Report
 
 # The programs of a race. The bold one has every trade that is estimated to gain.
 ESTIMATED, WRITTEN, BOLD = "estimated", "as written", "bold"

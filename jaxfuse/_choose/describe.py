@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.report import Member
+from jaxfuse._base.reports.groups import Member
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph
 

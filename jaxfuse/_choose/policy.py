@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxfuse._base import display, failure
+from jaxfuse._base import failure
 from jaxfuse._base.options import Options
-from jaxfuse._base.report import Group
+from jaxfuse._base.reports import display
+from jaxfuse._base.reports.groups import Group
 from jaxfuse._base.rules import KINDS
 from jaxfuse._choose.estimate import Estimate
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from jax.extend.core import JaxprEqn
-from jaxfuse._base import display
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._base.options import Options
-from jaxfuse._base.report import Group, Member
+from jaxfuse._base.reports import display
+from jaxfuse._base.reports.groups import Group, Member
 from jaxfuse._base.rules import KINDS
 from jaxfuse._choose import describe
 from jaxfuse._choose.estimate import Estimate

@@ -36,7 +36,9 @@ class Everywhere:
 
 
 def _decorating(jit: Any, options: Callable[[], Options | None]) -> Any:
-    from jaxfuse._transform import arguments, twins, wrappers
+    from jaxfuse._transform.arguments import naming
+    from jaxfuse._transform.decorating import wrappers
+    from jaxfuse._transform.jits import twins
 
     @functools.wraps(jit)
     def decorating_jit(*args: Any, **kwargs: Any) -> Any:
@@ -50,7 +52,7 @@ def _decorating(jit: Any, options: Callable[[], Options | None]) -> Any:
         if own is None:
             return jitted
         try:
-            arguments.check_bucket_names(fn, own)
+            naming.check_bucket_names(fn, own)
         except ValueError:
             own = dataclasses.replace(own, buckets=())
         return wrappers.combined(jitted, own)

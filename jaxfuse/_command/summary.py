@@ -4,7 +4,8 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from jaxfuse._base import allocator, display
+from jaxfuse._base import allocator
+from jaxfuse._base.reports import display
 from jaxfuse._base.steps import Check, Step, Watch
 from jaxfuse._command import verdict
 

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from jaxfuse._base import ratios
-from jaxfuse._base.report import Report
+from jaxfuse._base.reports.report import Report
 from jaxfuse._base.rules import WORDS
 from jaxfuse._base.steps import ESTIMATED, WRITTEN, Step
 

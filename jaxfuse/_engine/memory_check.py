@@ -7,7 +7,7 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import Options
-from jaxfuse._engine import trial
+from jaxfuse._engine.racing import trial
 from jaxfuse._engine.rewrite import Setting
 
 PROMISED_BYTES, PROMISED_SHARE = 64 * 2**20, 0.25

@@ -9,15 +9,17 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import jit_p
-from jaxfuse._base import compat, display, failure
+from jaxfuse._base import compat, failure
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options, disabled
-from jaxfuse._base.report import Report
+from jaxfuse._base.reports import display
+from jaxfuse._base.reports.report import Report
 from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
 from jaxfuse._choose.planner import Planner
-from jaxfuse._engine import dispatch, memory_check, race, trial
-from jaxfuse._engine.heat import Heat
+from jaxfuse._engine import dispatch, memory_check
 from jaxfuse._engine.program import Outcome, Program
+from jaxfuse._engine.racing import race, trial
+from jaxfuse._engine.racing.heat import Heat
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.mapping import with_each_eqn

@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.extend.source_info_util import summarize
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
-from jaxfuse._base.report import ProfileEntry
+from jaxfuse._base.reports.comparison import ProfileEntry
 from jaxfuse._choose import describe
 from jaxfuse._graph.mapping import with_each_eqn
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
-from jaxfuse._base.report import Group
+from jaxfuse._base.reports.groups import Group
 from jaxfuse._engine.bucketed import Axes, of_call
 
 

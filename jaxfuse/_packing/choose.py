@@ -13,20 +13,20 @@ import jax.numpy as jnp
 from jaxfuse._base import compat
 from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import disabled
-from jaxfuse._base.report import Report
+from jaxfuse._base.reports.report import Report
 from jaxfuse._base.rules import TABLE
 from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
 from jaxfuse._choose.planner import Planner
-from jaxfuse._engine import race
 from jaxfuse._engine.optimise import report_on
 from jaxfuse._engine.program import Outcome
+from jaxfuse._engine.racing import race
 from jaxfuse._engine.rewrite import rewrite
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.load import is_restacking
 from jaxfuse._packing import move, names, parts, ties
 from jaxfuse._packing.layout import Leaf, Pack, Part
 from jaxfuse._packing.origins import Join, Use, follow
-from jaxfuse._transform.capture import Captured
+from jaxfuse._transform.inspecting.capture import Captured
 
 # The others are left to `apply`, which knows the sizes.
 RULES = frozenset(rule.name for rule in TABLE if rule.packs)

@@ -9,13 +9,16 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jaxfuse._base import display, failure
-from jaxfuse._base.report import PackedWeight, Report
+from jaxfuse._base import failure
+from jaxfuse._base.reports import display
+from jaxfuse._base.reports.groups import PackedWeight
+from jaxfuse._base.reports.report import Report
 from jaxfuse._packing import move, names, plan_file, ties, updates
 from jaxfuse._packing.layout import Pack
 from jaxfuse._packing.release import Release
 from jaxfuse._packing.tree import Tree, check_leaves, describe, refuse_variables
-from jaxfuse._transform import inspection, wrappers
+from jaxfuse._transform.decorating import wrappers
+from jaxfuse._transform.inspecting import inspection
 
 
 class Plan:
@@ -169,7 +172,7 @@ def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -
     options = wrappers.options_of(fn)
     with failure.survivable(options):
         from jaxfuse._packing.choose import choose_packs
-        from jaxfuse._transform.capture import capture
+        from jaxfuse._transform.inspecting.capture import capture
 
         with failure.users_code():
             found = capture(fn, (params, *args), kwargs)

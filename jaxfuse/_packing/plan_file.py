@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxfuse._base.files import write_atomically
-from jaxfuse._base.report import Report
+from jaxfuse._base.reports.report import Report
 from jaxfuse._packing import names
 from jaxfuse._packing.layout import Leaf, Pack, Part
 from jaxfuse._packing.tree import Tree, check_leaves, describe

@@ -9,7 +9,7 @@ import jax
 import jax.core
 from jaxfuse._packing import move, ties
 from jaxfuse._packing.layout import Pack
-from jaxfuse._transform.statics import is_concrete
+from jaxfuse._transform.arguments.statics import is_concrete
 
 
 class Release:

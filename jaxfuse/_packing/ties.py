@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.core
 from jaxfuse._packing.layout import Pack
-from jaxfuse._transform.statics import is_concrete
+from jaxfuse._transform.arguments.statics import is_concrete
 
 REASON = "It is the same array as another leaf, and is stored only once."
 

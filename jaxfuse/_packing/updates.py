@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxfuse._transform import statics
+from jaxfuse._transform.arguments import statics
 
 
 def call_refusing_updates(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Any:

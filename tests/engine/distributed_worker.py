@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import jaxfuse
 import numpy as np
-from jaxfuse._engine import tuning_cache
+from jaxfuse._engine.racing import tuning_cache
 
 port, rank, folder = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
 os.environ["JAXFUSE_CACHE_DIR"] = str(folder)

@@ -18,7 +18,7 @@ from checks import assert_same, random
 from counting import count_dots
 from jax import lax
 from jaxfuse._base import timing
-from jaxfuse._engine import race, results, tuning_cache
+from jaxfuse._engine.racing import race, results, tuning_cache
 from jaxfuse._graph.builder import Builder
 
 

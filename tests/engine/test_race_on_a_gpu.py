@@ -9,7 +9,7 @@ import pytest
 import rigged
 from checks import assert_same, random
 from counting import count_dots
-from jaxfuse._engine import trial, tuning_cache
+from jaxfuse._engine.racing import trial, tuning_cache
 
 
 def project(x, weights):

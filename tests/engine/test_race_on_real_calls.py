@@ -10,7 +10,7 @@ import pytest
 from checks import assert_same, random
 from counting import count_dots
 from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
-from jaxfuse._engine import tuning_cache
+from jaxfuse._engine.racing import tuning_cache
 
 # "auto" merges the first group, and only the bold program the second.
 ARGS = random((2048, 128), [(128, 2)] * 8, (24, 32), [(32, 16), (32, 24), (32, 16)])

@@ -6,7 +6,7 @@ import jaxfuse
 import pytest
 import rigged
 from checks import assert_same, random
-from jaxfuse._engine import tuning_cache
+from jaxfuse._engine.racing import tuning_cache
 from jaxfuse._packing import parts
 from test_packing import gated, gated_params, held
 

@@ -31,7 +31,7 @@ from jaxfuse._rules.cpu import (
 from jaxfuse._rules.cpu.convolutions import paths
 from jaxfuse._rules.loops import blocks, in_step, last
 from jaxfuse._rules.merge import shared
-from jaxfuse._transform import wrappers
+from jaxfuse._transform.decorating import wrappers
 
 
 class Clock(timing.Clock):

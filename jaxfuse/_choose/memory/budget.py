@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from jaxfuse._base import display
 from jaxfuse._base.compat import Atom, Dim, aval, name_of
+from jaxfuse._base.reports import display
 from jaxfuse._choose.memory.lifetimes import Lifetimes, Span
 from jaxfuse._choose.memory.worst_case import WorstCase, bytes_touched, unpacked_bytes
 from jaxfuse._choose.prices import FRESH_BYTES, Prices

@@ -1,0 +1,1 @@
+"""What `explain` and `compare` return, and how it is shown."""

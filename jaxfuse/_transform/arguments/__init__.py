@@ -1,0 +1,1 @@
+"""A call's arguments: their names, which are traced, and which cannot have changed."""

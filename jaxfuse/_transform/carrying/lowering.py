@@ -1,0 +1,87 @@
+"""Rewrite a program at the moment that it is lowered."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.interpreters import mlir
+from jaxfuse._base import compat, failure
+from jaxfuse._base.compat import Jaxpr
+from jaxfuse._base.options import Options
+from jaxfuse._base.steps import ESTIMATED, Step
+from jaxfuse._engine.optimise import optimise, report_on
+from jaxfuse._engine.program import Outcome, Program
+from jaxfuse._engine.racing import heat
+from jaxfuse._engine.racing.heat import Heat
+from jaxfuse._transform.carrying import setting
+
+_suspended = contextvars.ContextVar("jaxfuse_suspended", default=False)
+_inside = contextvars.ContextVar("jaxfuse_inside", default=False)
+
+
+@contextlib.contextmanager
+def _switched_on(flag: contextvars.ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(token)
+
+
+def as_written() -> contextlib.AbstractContextManager[None]:
+    """Within this, whatever is lowered is not rewritten."""
+    return _switched_on(_suspended)
+
+
+def inside_a_program() -> contextlib.AbstractContextManager[None]:
+    """Within this, whatever is lowered is part of a program that has had its rewrite."""
+    return _switched_on(_inside)
+
+
+def is_outermost() -> bool:
+    return not (_inside.get() or _suspended.get())
+
+
+def lower(
+    context: Any, args: Sequence[Any], program: Program, options: Options, name: str = ""
+) -> Any:
+    its_heat = heat.current(options) if is_outermost() else None
+    with inside_a_program():
+        if _suspended.get():
+            return _lowered(context, args, program, program.source)
+        with failure.survivable(options, inputs=program.used_inputs):
+            known = setting.from_lowering(program, options, context, args)
+            outcome = optimise(program, options, known, bool(options.watch), heat=its_heat)
+            results = _lowered(context, args, program, outcome.jaxpr)
+            _note(name, program, options, outcome, its_heat)
+            return results
+        outcome = Outcome(program.source, notes=[failure.note(options.failures[-1])])
+        _note(name, program, options, outcome, its_heat)
+        return _by_tracing(context, program.source, args)
+
+
+def _lowered(context: Any, args: Sequence[Any], program: Program, jaxpr: Jaxpr) -> Any:
+    with compat.undone_on_failure(context):
+        if program.has_state:
+            return _by_tracing(context, jaxpr, args)
+        return compat.lower_in_place(context, jaxpr, args)
+
+
+def _note(
+    name: str, program: Program, options: Options, outcome: Outcome, its: Heat | None
+) -> None:
+    report = report_on(program, outcome) if options.watch else None
+    if its:
+        its.lowerings, its.report = its.lowerings + 1, report
+        if its.entrant in its.programs:
+            # The bound on memory, or a failure, may have undone them.
+            its.programs[its.entrant] = outcome.rewrites
+    elif options.watch and report:
+        options.watch.steps.append(Step(name, reports={ESTIMATED: report}))
+
+
+def _by_tracing(context: Any, jaxpr: Jaxpr, args: Sequence[Any]) -> Any:
+    """Slower, but it needs little of JAX, and is the one public way to turn refs into values."""
+    return mlir.lower_fun(functools.partial(compat.evaluate, jaxpr))(context, *args)

@@ -1,0 +1,1 @@
+"""The decorator, for each kind of function."""

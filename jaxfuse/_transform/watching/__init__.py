@@ -1,0 +1,1 @@
+"""See the calls of a `jit`: under `--compare`, `--calls` and "measure"."""

@@ -1,0 +1,291 @@
+"""Time a step on its own first calls, and let its programs take turns.
+
+Every call runs once on its real arguments, so effects, donation and loops need no special case.
+Only the check of results runs a program once more, and only one that has no effects.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import random
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import jax
+from jaxfuse._base import allocator, compat, failure, ratios, timing
+from jaxfuse._base.compat import calls
+from jaxfuse._base.jitted import INLINE, jit, options_of_jit, static_among
+from jaxfuse._base.options import Options
+from jaxfuse._base.steps import WRITTEN, Check, Step
+from jaxfuse._engine import memory_check, profiling
+from jaxfuse._engine.racing import cross_check, heat, race, trial
+from jaxfuse._engine.racing.heat import Heat
+from jaxfuse._graph.primitives import is_contraction
+from jaxfuse._transform.arguments.call import Call
+
+# Calls that show how long a program takes. A race has at least as many rounds, if it has the time.
+SAMPLES, MOST_ROUNDS = 5, 20
+# A speed-up is clear once its confidence interval reaches no further than this share of it.
+CLEAR = 0.03
+# A profile of a loop has events for every step, and reading those of a longer call takes seconds.
+LONGEST_PROFILED_LOOP = 0.05
+
+
+class _Turn(NamedTuple):
+    program: str
+    # Where its time goes, besides `Step.timed`.
+    times: list[float] | None = None
+    compiles_rivals: bool = False
+    is_profiled: bool = False
+
+
+class FirstCalls:
+    def __init__(self, jitted: Any, options: Options, step: Step, call: Call) -> None:
+        self.step, self._jitted, self._options = step, jitted, options
+        self._programs: dict[str, Any] = {}
+        self._compiled: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        start = time.perf_counter()
+        # Apart from the heat, which is not for whatever the user's code compiles on the way.
+        jaxpr = compat.opened(jitted.trace(*call.args, **call.kwargs).jaxpr)
+        self.has_dots = compat.contains(jaxpr, is_contraction)
+        is_measured = options.policy == "measure" and trial.needs_real_inputs(jaxpr)
+        self._first = Heat(options, options.compares or is_measured)
+        step.preparing += time.perf_counter() - start
+        if self._first.is_racing:
+            self._compile(self._first, call)
+        # Its step's jaxpr, until the results have been checked.
+        self._unchecked = jaxpr if options.compares and self._rivals() else None
+        if self._unchecked and (cause := cross_check.obstacle(jaxpr)):
+            self._unchecked, step.unchecked = None, cause
+        # By a proxy, so that no cycle keeps the compiled programs and their constants alive.
+        self._turns = FirstCalls._schedule(weakref.proxy(self))
+        self._turn = next(self._turns, None)
+
+    def answer(self, call: Call, may_hand_over: bool) -> calls.Answer:
+        """Only one call at a time is timed, be it of another thread or of a callback."""
+        is_free = self._lock.acquire(blocking=False)
+        try:
+            if is_free and self._turn:
+                take = self._take_checked_turn if self._unchecked else self._take_turn
+                return calls.asking_again(take(self._turn, call))
+        finally:
+            if is_free:
+                self._lock.release()
+        with self._running(self.step.winner) as program:
+            if self._turn or not may_hand_over:
+                return calls.asking_again(program(*call.args, **call.kwargs))
+            return calls.passed_on(program, call.args, call.kwargs)
+
+    def _schedule(self) -> Generator[_Turn]:
+        """Each turn is one call. So unless it is checked, a step called twice compiles no rival."""
+        step, watch = self.step, self._options.watch
+        if not (watch or self._rivals()):
+            return
+        # Not from a list, since the check at the first call may change the winner.
+        yield from (_Turn(step.winner) for _ in range(2))
+        if self._rivals():
+            yield _Turn(step.winner, compiles_rivals=True)
+        names = list(self._programs) or [step.winner]
+        plainest = WRITTEN if WRITTEN in names else step.winner
+        if watch and watch.may_set_allocator and step.faults:
+            yield _Turn(plainest)
+            yield from [_Turn(plainest, step.unkept)] * SAMPLES
+            watch.set_allocator()
+            yield _Turn(plainest)
+        if len(names) > 1:
+            yield from FirstCalls._race(self, names)
+        if self._options.compares and self._compiled:
+            yield _Turn(step.winner, is_profiled=self._is_worth_a_profile())
+        if len(names) == 1:
+            yield from [_Turn(step.winner, step.times[step.winner])] * SAMPLES
+        self._compiled.clear()
+        self._programs = {name: x for name, x in self._programs.items() if name == step.winner}
+
+    def _race(self, names: list[str]) -> Generator[_Turn]:
+        step = self.step
+        # A program's first run is a slow one.
+        yield from map(_Turn, names[1:])
+        shuffler, spent = random.Random(0), 0.0
+        for count in range(1, MOST_ROUNDS + 1):
+            # In any order, since a step may have a rhythm of its own.
+            for name in shuffler.sample(names, len(names)):
+                yield _Turn(name, step.times[name])
+            spent += sum(step.times[name][-1] for name in names[1:])
+            if count >= race.LEAST_ROUNDS and spent > self._options.time_budget:
+                break
+            standings = (ratios.standing(step.times[names[0]], step.times[x]) for x in names[1:])
+            if count >= SAMPLES and all(x.high <= (1 + CLEAR) * x.middle for x in standings):
+                break
+        times = {name: step.times[name] for name in names}
+        step.winner = race.leader(times)[0]
+        if key := self._first.key:
+            race.store_real_calls(key, self._first.programs, times, step.winner)
+
+    def _rivals(self) -> list[str]:
+        programs = self._first.programs if self._first.lowerings == 1 else {}
+        distinct = dict.fromkeys(race.representatives(programs).values())
+        return [name for name in distinct if name not in self.step.compiling]
+
+    def _compile(self, its: Heat, call: Call) -> None:
+        start, program = time.perf_counter(), _twin(self._jitted)
+        traced = program.trace(*call.args, **call.kwargs)
+        lowering = time.perf_counter()
+        with heat.running(its):
+            compiled = traced.lower().compile()
+        step, name = self.step, its.entrant or self.step.winner
+        step.preparing += time.perf_counter() - start
+        step.compiling[name] = time.perf_counter() - lowering
+        self._programs[name], self._compiled[name] = program, compiled
+        self._note(name, its)
+        if its is self._first:
+            step.winner = name
+        if its.obstacle:
+            its.is_racing = False
+            step.unchecked = its.obstacle
+            step.remarks.append(f"It was not timed, since {its.obstacle}.")
+
+    def _compile_rivals(self, call: Call) -> None:
+        """Before any runs, so that a failure costs nothing but the race."""
+        with failure.survivable(self._options, "it is not timed"), jax.no_tracing(False):
+            for name in self._rivals():
+                self._compile(Heat(self._options, True, name), call)
+        compiled = self._compiled.items()
+        sizes = {name: own for name, x in compiled if (own := memory_check.sizes_of(x))}
+        for name in sizes.keys() - {self.step.winner}:
+            own, plain = sizes[name], sizes.get(WRITTEN, sizes[self.step.winner])
+            is_over = memory_check.over_the_bound(plain.temporary, own.temporary, self._options)
+            if is_over or own.temporary + own.results - own.reused > self._free_bytes():
+                del self._programs[name]
+                self.step.remarks.append(f"The program {name!r} needs too much memory to be timed.")
+
+    def _free_bytes(self) -> float:
+        return (self._options.clock or timing.Clock()).free_bytes()
+
+    def _take_checked_turn(self, turn: _Turn, call: Call) -> Any:
+        """The plain program answers the first call, so that no wrong result gets out."""
+        step, jaxpr, self._unchecked = self.step, self._unchecked, None
+        self._compile_rivals(call)
+        plain = race.representatives(self._first.programs).get(WRITTEN, WRITTEN)
+        if not (check := self._started_check(jaxpr, call, plain)):
+            return self._take_turn(turn, call)
+        result = self._take_turn(_Turn(plain), call)
+        findings, step.unchecked = {}, "the check failed"
+        with failure.survivable(self._options, "its results are not compared"):
+            findings = check.after_the_call(functools.partial(self._run, plain), result)
+        step.check = max(findings.values(), key=list(Check).index, default=None)
+        if step.check and step.differs:
+            step.winner, self._programs = plain, {plain: self._programs[plain]}
+            self._turn = _Turn(plain)
+            # At once, since the summary may be hours away.
+            warnings.warn(f"jaxfuse: {step.name}: {step.check.value}", RuntimeWarning, stacklevel=1)
+        return result
+
+    def _started_check(self, jaxpr: Any, call: Call, plain: str) -> cross_check.CrossCheck | None:
+        if plain not in self._programs:
+            self.step.unchecked = "its plain program could not be run"
+            return None
+        compiled = self._compiled[plain]
+        donated = [x.donated for x in jax.tree.leaves(compiled.args_info)]
+        copied = sum(getattr(x, "nbytes", 0) for x, own in zip(call.arrays, donated) if own)
+        sizes = memory_check.sizes_of(compiled)
+        self.step.unchecked = "there is no room to run it twice"
+        if copied + (sizes.temporary + sizes.results if sizes else 0) > self._free_bytes():
+            return None
+        check = cross_check.CrossCheck(jaxpr, call, donated)
+        # An error that the arguments cause is raised again, by the call itself.
+        self.step.unchecked = "a second run failed"
+        with contextlib.suppress(Exception):
+            others = self._programs.keys() - {plain}
+            check.before_the_call({x: functools.partial(self._run, x) for x in others})
+            return check
+        return None
+
+    def _is_worth_a_profile(self) -> bool:
+        is_short = self.step.timed[-1] < LONGEST_PROFILED_LOOP
+        return is_short or " while(" not in self._compiled[self.step.winner].as_text()
+
+    def _take_turn(self, turn: _Turn, call: Call) -> Any:
+        step = self.step
+        if turn.compiles_rivals:
+            self._compile_rivals(call)
+        _wait_for(call.arrays)
+        profile = profiling.Recording() if turn.is_profiled else contextlib.nullcontext()
+        with profile, self._running(turn.program) as program:
+            faulted, start = allocator.usage().faulted_bytes, time.perf_counter()
+            _compilations.last = start
+            result = program(*call.args, **call.kwargs)
+            _wait_for(jax.tree.leaves(result))
+            end, compiled = time.perf_counter(), max(start, _compilations.last)
+        step.faults = allocator.usage().faulted_bytes - faulted > allocator.NOTICEABLE_BYTES
+        step.preparing += compiled - start
+        self._note_time(turn, end - compiled)
+        with failure.survivable(self._options, "it is not timed"):
+            if isinstance(profile, profiling.Recording):
+                step.profile = profile.by_operation(self._compiled[turn.program])
+            self._turn = None
+            self._turn = next(self._turns, None)
+        return result
+
+    def _note_time(self, turn: _Turn, seconds: float) -> None:
+        self.step.timed.append(seconds)
+        if turn.times is not None:
+            turn.times.append(seconds)
+
+    def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        with self._running(name) as program:
+            return program(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _running(self, name: str) -> Generator[Any]:
+        """JAX lowers a program again when its arguments are placed in another way."""
+        its = dataclasses.replace(self._first, entrant=name, report=None, programs={})
+        # JAX takes a rival's first call, and the handing over, for a new trace.
+        is_warm = jax.no_tracing(False) if self.step.timed else contextlib.nullcontext()
+        with heat.running(its), is_warm:
+            yield self._programs.get(name, self._jitted)
+        self._note(name, its)
+
+    def _note(self, name: str, its: Heat) -> None:
+        if its.report:
+            self.step.reports[name] = its.report
+
+
+def _twin(jitted: Any) -> Any:
+    """It shares the trace of `jitted`, but is lowered apart."""
+    fn, options = options_of_jit(jitted)
+    inlined = jit(fn, inline=INLINE, **static_among(options))
+
+    @functools.wraps(fn, updated=())
+    def program(*args: Any, **kwargs: Any) -> Any:
+        return inlined(*args, **kwargs)
+
+    return jit(program, **options)
+
+
+def _wait_for(values: list[Any]) -> None:
+    # A failed computation, or a deleted array, is for the user's own code to meet.
+    with contextlib.suppress(Exception):
+        jax.block_until_ready([x for x in values if isinstance(x, jax.Array)])
+
+
+class _Compilations(threading.local):
+    """When this thread last finished one. What follows in a call is the program's own time."""
+
+    last = 0.0
+
+    def note(self, event: str, *_: Any, **__: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            self.last = time.perf_counter()
+
+
+_compilations = _Compilations()
+
+
+@functools.cache
+def listen_for_compilations() -> None:
+    jax.monitoring.register_event_duration_secs_listener(_compilations.note)

@@ -1,0 +1,1 @@
+"""Trace and compile a decorated function that has no `jit` of its own."""
