@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import jaxfuse
 from jax.extend.core import jaxprs_in_params
-from jaxfuse._base import ratios, timing
+from jaxfuse._base import ratios
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.primitives import CONTRACTIONS
 
@@ -43,7 +43,7 @@ def bounds(workload: str) -> dict[str, Any]:
     for entry in jaxfuse.compare(work.step, *work.args).profile:
         shares[entry.operation] += entry.share
     programs = (work.step, work.args), (jnp.matmul, (normal(SQUARE, SQUARE),) * 2)
-    times = timing.race([variants.compiled(*program).call for program in programs], ROUNDS)
+    times = variants.timed([variants.compiled(*program).call for program in programs], ROUNDS)
     count = multiplications(jax.make_jaxpr(work.step)(*work.args).jaxpr)
     ceiling = ratios.speedup(*times)[1] * SQUARE**3 / count
     return {"shares": dict(shares.most_common(4)), "ceiling": ceiling}

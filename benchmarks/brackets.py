@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import jaxfuse
 import numpy as np
-from jaxfuse._base import ratios, timing
+from jaxfuse._base import ratios
 
+from benchmarks import variants
 from benchmarks.race import machine
 from benchmarks.suites.forms import adapter, chain
 from benchmarks.workloads import Workload, normal
@@ -43,7 +44,7 @@ CASES = {
 def speedups(work: Workload) -> list[str]:
     steps = work.step, work.by_hand or work.step, jaxfuse.combine_parallel(work.step)
     calls = [partial(jax.jit(step).lower(*work.args).compile(), *work.args) for step in steps]
-    runs = [timing.race(calls, 10) for _ in range(5)]
+    runs = [variants.timed(calls, 10) for _ in range(5)]
     speedups = (
         statistics.median(ratios.speedup(run[0], run[i])[1] for run in runs) for i in (1, 2)
     )

@@ -8,8 +8,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import jaxfuse
-from jaxfuse._base import ratios, timing
+from jaxfuse._base import ratios
 
+from benchmarks import variants
 from benchmarks.workloads import normal, weight
 
 VIEWS, WIDTH = 8, 512
@@ -35,7 +36,7 @@ def main() -> None:
     print("| rows | merged | buckets | buckets over the better |\n| --: | --: | --: | --: |")
     for rows in SIZES:
         xs = [normal(rows, WIDTH) for _ in range(VIEWS)]
-        base, *times = timing.race([partial(fn, w, xs) for fn in loaded], 41)
+        base, *times = variants.timed([partial(fn, w, xs) for fn in loaded], 41)
         merged, bucketed = (ratios.speedup(base, t)[1] for t in times)
         against = ratios.speedup(times[0] if merged > 1 else base, times[1])[1]
         print(f"| {rows} | {merged:.2f} | {bucketed:.2f} | {against:.2f} |", flush=True)

@@ -18,7 +18,7 @@ import jax
 import jaxfuse
 import numpy as np
 from jax import lax
-from jaxfuse._base import ratios, timing
+from jaxfuse._base import ratios
 
 from benchmarks import race, variants
 from benchmarks.random_cases import Sizes
@@ -106,7 +106,7 @@ def rows(seed: int, ordinary: Any) -> Iterator[Case]:
     for part, fn, args in programs(case):
         plain, ours = (variants.compiled(f, args) for f in (fn, jaxfuse.combine_parallel(fn)))
         race.check(f"{seed}, {part}", ours, jax.device_get(jax.tree.leaves(plain.call())), args)
-        before, after, unit = timing.race([plain.call, ours.call, ordinary], ROUNDS)
+        before, after, unit = variants.timed([plain.call, ours.call, ordinary], ROUNDS)
         share = ratios.speedup(unit, after)[1] * count / geometry(ORDINARY)[2]
         speedup = 1.0 if plain.text == ours.text else ratios.speedup(before, after)[1]
         timed = {"speedup": round(speedup, 2), "share": round(share, 3)}

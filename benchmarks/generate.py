@@ -17,6 +17,7 @@ import jaxfuse
 import numpy as np
 from jaxfuse._base import ratios, timing
 
+from benchmarks import variants
 from benchmarks.models import llama
 
 END_OF_TURN = 2
@@ -69,7 +70,7 @@ def main() -> None:
         parser.error("--llama-bench times one sequence: leave out --batch")
 
     calls = {key: call for dtype in types for key, call in decoding_steps(options, dtype).items()}
-    times = dict(zip(calls, timing.race(list(calls.values()), 25)))
+    times = dict(zip(calls, variants.timed(list(calls.values()), 25)))
     for (dtype, name), seconds in times.items():
         speedup = ratios.speedup(times[dtype, "jax.jit"], seconds)[1]
         rate = options.batch / statistics.median(seconds)

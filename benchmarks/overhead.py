@@ -16,7 +16,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jaxfuse
-from jaxfuse._base import ratios, timing
+from jaxfuse._base import ratios
+
+from benchmarks import variants
 
 FIRST_CALL = """
 import sys, time, jax, jaxfuse
@@ -49,7 +51,7 @@ def cached_calls() -> None:
             "fused(jit)": unmerged(jax.jit(deep)),
             "no jit": unmerged(deep),
         }
-        base, *times = timing.race(
+        base, *times = variants.timed(
             [partial(fn, *args) for fn in (jax.jit(deep), *forms.values())], 101
         )
         shown = [f"{name} {ratios.speedup(t, base)[1]:.2f}x" for name, t in zip(forms, times)]

@@ -110,6 +110,14 @@ def show(workload: str, row: dict[str, Any], names: list[str]) -> None:
     print(f"{workload:30}" + "".join(f"{cell(name):>21}" for name in ["jit", *names]), flush=True)
 
 
+def slow_to_compile(rows: dict[str, Any]) -> Iterator[str]:
+    """The workloads whose first call under "auto" takes over twice `jax.jit`'s, plus a second."""
+    for workload, row in rows.items():
+        plain, ours = (row.get(name, {}).get("compile_s", 0) for name in ("jit", "auto"))
+        if ours > 2 * plain + 1:
+            yield f"{workload} ({ours:.1f} s against {plain:.1f} s)"
+
+
 def kept(name: str, cell: Any) -> Any:
     """What the manual's tables show."""
     keys = ["ms"] if name == "jit" else ["speedup", "as_written"]
@@ -170,6 +178,8 @@ def main() -> None:
         print(
             f"{suite:13}{name:8}{count:3} workloads, mean {mean:.2f}x, worst {least:.2f}x ({worst})"
         )
+    if "auto" in names:
+        print("Too slow to compile:", ", ".join(slow_to_compile(results["workloads"])) or "none")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ read: the time to read the weights once; no_RULE: "auto" without a rule, or `abl
 the peers enzyme, torch and relax; on a GPU, XLA's DotMerger merger_off and merger_raised."""
 
 import importlib
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jaxfuse
+from jaxfuse._base import timing
 from jaxfuse._base.options import POLICIES, RULES
 
 from benchmarks.workloads import WORKLOADS as CORE
@@ -64,8 +66,8 @@ def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
     elif name in POLICIES:
         yield compiled(jaxfuse.combine_parallel(work.step, policy=name), work.args)
     elif name in ABLATIONS:
-        rules = [rule for rule in RULES if f"no_{rule}" != name]
-        yield compiled(jaxfuse.combine_parallel(work.step, rules=rules), work.args)
+        fused = jaxfuse.combine_parallel(work.step, without=name.removeprefix("no_"))
+        yield compiled(fused, work.args)
     elif name == "by_hand" and work.by_hand:
         yield compiled(
             work.by_hand, (work.pack_by_hand(params) if work.pack_by_hand else params, *rest)
@@ -93,6 +95,11 @@ def compiled(step: Callable[..., Any], args: tuple[Any, ...], **options: Any) ->
     return Variant(
         partial(program, *args), text=text, temp_bytes=program.memory_analysis().temp_size_in_bytes
     )
+
+
+def timed(calls: Sequence[timing.Call], count: int) -> list[tuple[float, ...]]:
+    """For each call, its seconds in each of `count` rounds."""
+    return list(zip(*itertools.islice(timing.rounds(calls), count)))
 
 
 def anonymous(text: str) -> str:

@@ -8,7 +8,7 @@ import os
 import sys
 
 import jaxfuse
-from jaxfuse._base.options import POLICIES, RULES, parse_options
+from jaxfuse._base.options import POLICIES, RULES, rule_names
 from jaxfuse._command import script
 from jaxfuse._command.ending import Ending
 from jaxfuse._command.watching import enable
@@ -25,31 +25,34 @@ def main() -> None:
     add("--version", action="store_true", help="print the version")
     add("--policy", choices=POLICIES, default="auto", help="who decides; auto by default")
     add("--rules", metavar="A,B", help=f"the rules to use, of {', '.join(RULES)}; all by default")
+    add("--without", metavar="A,B", help="the rules to leave out")
     add("-m", action="store_true", help="the script is a module, as for python -m")
     add("script", nargs="?")
     add("arguments", nargs=argparse.REMAINDER, help="for the script")
     given = parser.parse_args()
     if given.version:
         return print(f"jaxfuse {jaxfuse.__version__}")
-    rules = None if given.rules is None else given.rules.replace(",", " ").split()
     if given.calls is not None and given.calls < 1:
         parser.error(f"argument --calls: it must be at least 1; got {given.calls}.")
-    try:
-        parse_options(given.policy, rules, 2, None, None, 30)
-    except ValueError as error:
-        parser.error(f"argument --rules: {error}")
+    chosen = {"policy": given.policy}
+    for option in "rules", "without":
+        try:
+            if (text := getattr(given, option)) is not None:
+                chosen[option] = rule_names(option, text.replace(",", " ").split())
+        except ValueError as error:
+            parser.error(f"argument --{option}: {error}")
     if given.script is None:
         if given.m:
             parser.error("argument -m: give the name of a module.")
         from jaxfuse import _demo
 
-        return _demo.run(policy=given.policy, rules=rules)
+        return _demo.run(**chosen)
     if not (given.m or os.path.isfile(given.script)):
         parser.error(
             f"there is no script {given.script!r}. Give a Python file, or -m and a module."
         )
 
-    enable(compare=given.compare, allocator=given.allocator, policy=given.policy, rules=rules)
+    enable(compare=given.compare, allocator=given.allocator, **chosen)
     # From the original, since argparse drops a "--".
     arguments = sys.argv[sys.argv.index(given.script, 1) :]
     try:

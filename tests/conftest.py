@@ -45,7 +45,7 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section(f"neighbours, from seed {os.environ.get('JAXFUSE_FUZZ_SEED', 0)}")
     for rule, tally in sorted(tallies.items()):
         counts = ", ".join(f"{count} {outcome}" for outcome, count in sorted(tally.items()))
-        terminalreporter.line(f"{rule:28}{counts}")
+        terminalreporter.line(f"{rule:44}{counts}")
 
 
 # First, since xdist adds its groups to the tests' ids.
@@ -109,11 +109,11 @@ def merges_are_counted_under_every_policy(request):
 def packing_wins(request, monkeypatch):
     """No test of ours may depend on a clock. Those of the race itself pass one in."""
     from jaxfuse._base.steps import BOLD
-    from jaxfuse._engine.racing import race
+    from jaxfuse._engine.racing.verdicts import Verdict
     from jaxfuse._packing import choose
 
     if "race" not in request.path.name and request.path.parent.name != "acceptance":
-        monkeypatch.setattr(choose, "_verdict", lambda *_: race.Verdict(BOLD, ""))
+        monkeypatch.setattr(choose, "_verdict", lambda *_: Verdict(BOLD, ""))
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import jax
 import jaxfuse
 import pytest
 from checks import assert_same
-from jaxfuse._choose.planner import Planner
+from jaxfuse._choose.offer import Offer
 from optional_nnx import Missing, nnx
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +24,7 @@ def blocks_of(page):
 def test_the_recipes_for_other_libraries(library, rule, monkeypatch, capsys):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     lowered = []
-    monkeypatch.setattr(Planner, "carry_out", noting(Planner.carry_out, lowered))
+    monkeypatch.setattr(Offer, "carry_out", noting(Offer.carry_out, lowered))
     blocks = [block for block in blocks_of("docs/libraries.md") if f"{library}." in block]
     exec("\n".join(blocks), {})
     assert lowered and rule in capsys.readouterr().out

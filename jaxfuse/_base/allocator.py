@@ -3,22 +3,37 @@ gives large blocks back at once, so each page of them faults in each call."""
 
 import contextlib
 import ctypes
+import enum
 import functools
 import math
 import mmap
 import os
 import platform
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# `mallopt`'s parameters.
-TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD, MMAP_MAX = -1, -2, -3, -4
+
+class Knob(enum.IntEnum):
+    """`mallopt`'s parameters."""
+
+    TRIM_THRESHOLD = -1
+    TOP_PAD = -2
+    MMAP_THRESHOLD = -3
+    MMAP_MAX = -4
+
+
 # The arena of one of XLA's threads holds no larger block, and only a pad keeps an empty arena.
 LARGEST_KEPT_BYTES = 2**26
-KEEPING = {TRIM_THRESHOLD: 4 * LARGEST_KEPT_BYTES, TOP_PAD: LARGEST_KEPT_BYTES}
+KEEPING = {Knob.TRIM_THRESHOLD: 4 * LARGEST_KEPT_BYTES, Knob.TOP_PAD: LARGEST_KEPT_BYTES}
 # What glibc's own thresholds grow to.
-USUAL = {MMAP_MAX: 2**16, MMAP_THRESHOLD: 2**25, TRIM_THRESHOLD: 2**26, TOP_PAD: 2**17}
+USUAL = {
+    Knob.MMAP_MAX: 2**16,
+    Knob.MMAP_THRESHOLD: 2**25,
+    Knob.TRIM_THRESHOLD: 2**26,
+    Knob.TOP_PAD: 2**17,
+}
 # A call that maps less than this afresh has little to gain.
 NOTICEABLE_BYTES = 2**23
 OFFER = (
@@ -61,8 +76,8 @@ def keep() -> None:
     _is_keeping = True
     _set(KEEPING)
     # Before 2.35, glibc refuses that threshold. There no block is mapped on its own.
-    if not _libc().mallopt(MMAP_THRESHOLD, LARGEST_KEPT_BYTES):
-        _set({MMAP_MAX: 0})
+    if not _libc().mallopt(Knob.MMAP_THRESHOLD, LARGEST_KEPT_BYTES):
+        _set({Knob.MMAP_MAX: 0})
 
 
 def stop_keeping() -> None:
@@ -102,7 +117,7 @@ def _glibc_serves_malloc() -> bool:
     return before != after
 
 
-def _set(settings: dict[int, int]) -> None:
+def _set(settings: Mapping[Knob, int]) -> None:
     for parameter, value in settings.items():
         _libc().mallopt(parameter, value)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jaxfuse._base.options import Failure, Options, is_switched_on
+from jaxfuse._base.reports.report import FailureNote
 
 AS_WRITTEN = "the function runs as written"
 _USERS = "_raised_by_the_users_code"
@@ -48,8 +49,9 @@ def left_out(rule: str) -> str:
     return f'that rewrite by "{rule}" is left out'
 
 
-def note(failure: Failure) -> str:
-    return f"jaxfuse failed on JAX {jax.__version__} ({failure.cause}), so {failure.consequence}."
+def note(failure: Failure) -> FailureNote:
+    where = f"jaxfuse failed on JAX {jax.__version__}"
+    return FailureNote(f"{where} ({failure.cause}), so {failure.consequence}.")
 
 
 def earlier(options: Options, inputs: Sequence[Any]) -> tuple[Failure | None, bool]:

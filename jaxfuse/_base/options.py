@@ -24,7 +24,7 @@ Policy = str | Callable[[Group], object]
 
 
 class Failure(NamedTuple):
-    """One of our own."""
+    """A failure of jaxfuse itself."""
 
     cause: str
     consequence: str
@@ -81,17 +81,20 @@ class Options:
 
 
 def parse_options(
-    policy: Any, rules: Any, min_branches: Any, platform: Any, buckets: Any, time_budget: Any
+    policy: Any,
+    rules: Any,
+    without: Any,
+    min_branches: Any,
+    platform: Any,
+    buckets: Any,
+    time_budget: Any,
 ) -> Options:
     if not callable(policy):
         _check_choice("policy", policy, POLICIES, ", or a function of a Group")
     if platform is not None:
         _check_choice("platform", platform, PLATFORMS, ", or None")
-    if rules is None:
-        rules = RULES
-    rules = [rules] if isinstance(rules, str) or not isinstance(rules, Iterable) else list(rules)
-    for rule in rules:
-        _check_choice("each of rules", rule, RULES)
+    named, left_out = rule_names("rules", rules, RULES), rule_names("without", without, ())
+    rules = [rule for rule in named if rule not in left_out]
     if rules and not in_effect(frozenset(rules)):
         others = " or ".join(
             repr(x) for rule in TABLE if rule.name in rules for x in rule.builds_on
@@ -103,6 +106,14 @@ def parse_options(
     return Options(
         policy, frozenset(rules), int(min_branches), platform, parsed, float(time_budget)
     )
+
+
+def rule_names(option: str, given: Any, default: Iterable[str] = ()) -> list[str]:
+    given = default if given is None else given
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    for name in names:
+        _check_choice(f"each of {option}", name, RULES)
+    return names
 
 
 def disabled() -> bool:

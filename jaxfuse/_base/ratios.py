@@ -4,6 +4,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# Fewer rounds give no interval.
+LEAST_ROUNDS = 3
+
 
 def speedup(before: Sequence[float], after: Sequence[float]) -> tuple[float, float, float]:
     """The lower quartile, the median and the upper quartile of the ratio in each round."""

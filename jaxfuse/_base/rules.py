@@ -7,20 +7,21 @@ from typing import Literal, NamedTuple
 class Rule(NamedTuple):
     # What users call it. A rule of several parts has a line for each.
     name: str
-    # In `_rules`.
+    # In `_rules`. One file may serve several names. Those on adjacent lines share one turn.
     module: str
-    # A cure is made wherever its own file says so. A trade must be estimated to gain. A merge is a
-    # trade that the user's policy can force.
-    kind: Literal["cure", "trade", "merge"] = "cure"
+    # What the command's summary calls it, if not by its name.
+    words: str = ""
     # A "graph" is a function or a body, and is offered "first" before the bodies in it. A loop may
     # get others "instead", or is offered "before" and "after" its body's turn. A rule that runs
     # "within" others has no turn of its own.
     turn: Literal["first", "graph", "instead", "before", "after", "within"] = "graph"
+    # Whether the user's policy can force it. Outside a loop's turns, it is a rule for groups.
+    is_merge: bool = False
     # Whether `prepack` looks at it to choose how weights are stored.
     packs: bool = False
     # It only follows, or prepares for, other rules. So it is idle without one of these.
     builds_on: tuple[str, ...] = ()
-    # Whether it is asked for a `Repair` even where it is not named.
+    # Whether it is asked for repairs even where it is not named.
     repairs: bool = False
     # For a GPU or a TPU, it is on only where the compiler's counts support that: `docs/gpu.md`.
     loses_on_a_gpu: bool = False
@@ -30,73 +31,49 @@ class Rule(NamedTuple):
         return self.loses_on_a_gpu or self.module.startswith("cpu.")
 
 
+_MOVED, _STORED = "work moved out of loops", "fewer values stored in loops"
 # In order of precedence.
 TABLE = (
-    Rule("recompute", "loops.recompute", "trade", "first"),
-    Rule("loops", "loops.in_step", "merge", "first"),
-    Rule("unstack", "loops.unstack", "cure", "instead"),
-    Rule("unroll", "cpu.unroll", "cure", "instead"),
-    Rule("blocks", "loops.blocks", "trade", "instead", builds_on=("hoist",)),
-    Rule("short", "cpu.short"),
-    Rule("contract", "algebra.contract", loses_on_a_gpu=True),
-    Rule("select", "algebra.select", "trade"),
-    Rule("regroup", "algebra.regroup", "trade"),
-    Rule("gather", "algebra.gather", "trade"),
-    Rule("depthwise", "cpu.convolutions.depthwise"),
-    Rule("shared", "merge.shared", "merge", packs=True),
-    Rule("sum", "merge.sum", "merge", packs=True),
-    Rule("stack", "merge.stack", "merge"),
-    Rule("epilogue", "merge.epilogue", "merge", "within", True, builds_on=("shared", "stack")),
-    Rule("last", "loops.last", "trade", "before"),
-    Rule("hoist", "loops.hoist_sums", "merge", "before"),
-    Rule("hoist", "loops.hoist_steps", "merge", "before"),
-    Rule("hoist", "loops.hoist_tails", "merge", "before"),
-    Rule("recompute", "loops.recompute_parts", "trade", "after"),
-    Rule("hoist", "loops.hoist_constants", "merge", "after"),
-    Rule("slices", "cpu.slices", "cure", "after"),
-    Rule("layout", "cpu.layout", packs=True),
-    Rule("turn", "cpu.turn"),
-    Rule("swap", "cpu.swap"),
-    Rule("tiny", "cpu.tiny"),
-    Rule("complex", "cpu.complex"),
-    Rule("pieces", "cpu.pieces"),
-    Rule("windows", "cpu.convolutions.windows"),
-    Rule("convolution", "cpu.convolutions.order", repairs=True),
-    Rule("flatten", "cpu.flatten"),
-    Rule("pooling", "cpu.pooling"),
-    Rule("threefry", "cpu.threefry"),
-    Rule("narrow", "cpu.narrow"),
+    Rule("recompute", "loops.recompute", _STORED, "first"),
+    Rule("loops", "loops.in_step", "loops joined", "first", is_merge=True),
+    Rule("unstack", "loops.unstack", "layers unrolled", "instead"),
+    Rule("unroll", "cpu.unroll", "loops unrolled", "instead"),
+    Rule("blocks", "loops.blocks", "loops cut into blocks", "instead", builds_on=("hoist",)),
+    Rule("short", "cpu.short", "short sums written out"),
+    Rule("contract", "algebra.contract", "formulas with less work", loses_on_a_gpu=True),
+    Rule("select", "algebra.select", "only the rows that are used"),
+    Rule("regroup", "algebra.regroup", "brackets moved"),
+    Rule("gather", "algebra.gather", "dots before lookups"),
+    Rule("depthwise", "cpu.convolutions.choice", "faster depthwise convolutions"),
+    Rule("shared", "merge.shared", "dots merged on a shared operand", is_merge=True, packs=True),
+    Rule("sum", "merge.sum", "dots merged", is_merge=True, packs=True),
+    Rule("stack", "merge.stack", "dots merged", is_merge=True),
+    Rule(
+        "epilogue", "merge.epilogue", "branches merged", "within", True, True, ("shared", "stack")
+    ),
+    Rule("last", "loops.last", _MOVED, "before"),
+    Rule("hoist", "loops.hoist_sums", _MOVED, "before", is_merge=True),
+    Rule("hoist", "loops.hoist_steps", _MOVED, "before", is_merge=True),
+    Rule("hoist", "loops.hoist_tails", _MOVED, "before", is_merge=True),
+    Rule("recompute", "loops.recompute_parts", _STORED, "after"),
+    Rule("hoist", "loops.hoist_constants", _MOVED, "after", is_merge=True),
+    Rule("slices", "cpu.slices", "layers read in turn", "after"),
+    Rule("layout", "cpu.orient", "dots turned round", packs=True),
+    Rule("turn", "cpu.orient", _MOVED),
+    Rule("swap", "cpu.orient", "dots turned round"),
+    Rule("flatten", "cpu.orient", "dots flattened"),
+    Rule("tiny", "cpu.short", "short sums written out"),
+    Rule("complex", "cpu.complex", "complex dots as real ones"),
+    Rule("pieces", "cpu.pieces", "large values in pieces"),
+    Rule("windows", "cpu.convolutions.choice", "faster convolutions"),
+    Rule("convolution", "cpu.convolutions.choice", "faster convolutions", repairs=True),
+    Rule("pooling", "cpu.pooling", "faster pooling gradients"),
+    Rule("threefry", "cpu.threefry", "faster random bits"),
+    Rule("narrow", "cpu.narrow", "narrow weights read in place"),
 )
-KINDS = {rule.name: rule.kind for rule in TABLE}
-NAMES = tuple(KINDS)
-# For the summary. A rule that is not here goes by its name.
-_IN_WORDS = {
-    "fewer values stored in loops": "recompute",
-    "loops joined": "loops",
-    "layers unrolled": "unstack",
-    "loops unrolled": "unroll",
-    "loops cut into blocks": "blocks",
-    "short sums written out": "short tiny",
-    "formulas with less work": "contract",
-    "only the rows that are used": "select",
-    "brackets moved": "regroup",
-    "dots before lookups": "gather",
-    "faster convolutions": "windows convolution",
-    "faster depthwise convolutions": "depthwise",
-    "dots merged on a shared operand": "shared",
-    "dots merged": "sum stack",
-    "branches merged": "epilogue",
-    "work moved out of loops": "last hoist turn",
-    "layers read in turn": "slices",
-    "dots turned round": "layout swap",
-    "complex dots as real ones": "complex",
-    "large values in pieces": "pieces",
-    "dots flattened": "flatten",
-    "faster pooling gradients": "pooling",
-    "faster random bits": "threefry",
-    "narrow weights read in place": "narrow",
-}
-WORDS = {name: words for words, names in _IN_WORDS.items() for name in names.split()}
+WORDS = {rule.name: rule.words or rule.name for rule in TABLE}
+NAMES = tuple(WORDS)
+MERGES = frozenset(rule.name for rule in TABLE if rule.is_merge)
 
 
 def in_effect(named: Set[str], is_cpu: bool = True) -> Set[str]:

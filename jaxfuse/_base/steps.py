@@ -29,13 +29,18 @@ class Check(enum.Enum):
     )
     WRONG = (
         "Its results DIFFER from plain JAX's beyond rounding, so it goes on as written. A rewrite"
-        " is WRONG. Please report that, and use --rules to leave it out."
+        " is WRONG. Please report that, and use --without to leave it out."
     )
+
+    @property
+    def differs(self) -> bool:
+        """Whether that is by more than can be put down to rounding."""
+        return self in (Check.UNCLEAR, Check.WRONG)
 
 
 @dataclass(eq=False)
 class Step:
-    """A jitted function, for one set of shapes. Each dict's keys are the names of programs."""
+    """A jitted function, for one set of shapes. Its dicts have a key for each of its programs."""
 
     name: str
     calls: int = 0
@@ -63,8 +68,7 @@ class Step:
 
     @property
     def differs(self) -> bool:
-        """Whether its results differ from plain JAX's by more than can be put down to rounding."""
-        return self.check in (Check.UNCLEAR, Check.WRONG)
+        return self.check is not None and self.check.differs
 
     @property
     def seconds(self) -> float:

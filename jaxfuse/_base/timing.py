@@ -1,6 +1,5 @@
 """Time programs against each other on a noisy machine."""
 
-import itertools
 import math
 import random
 import time
@@ -32,11 +31,6 @@ def rounds(
                 _seconds(calls[index], 1)
             times[index] = _seconds(calls[index], max(1, int(SLICE_SECONDS / first[index])))
         yield agree(times)
-
-
-def race(calls: Sequence[Call], count: int) -> list[tuple[float, ...]]:
-    """For each call, its seconds in each of `count` rounds."""
-    return list(zip(*itertools.islice(rounds(calls), count)))
 
 
 class Clock:

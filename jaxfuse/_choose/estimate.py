@@ -1,4 +1,4 @@
-"""The time of the equations that a trade removes and adds: launches, arithmetic and copies."""
+"""The time of what a rewrite removes and adds, by the prices in its platform's record."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,8 +9,8 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of, xla_cpu
 from jaxfuse._base.options import Options
-from jaxfuse._choose.prices import THREADED_ENTRIES, TILE, Prices
-from jaxfuse._choose.proposal import Offer
+from jaxfuse._base.platforms import CPU, Platform
+from jaxfuse._choose.offer import Offer
 from jaxfuse._choose.sizes import Sizes
 from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.builder import shape
@@ -21,10 +21,6 @@ from jaxfuse._graph.loop import steps_of
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT, REDUCTIONS
 
 FREE = ("reshape", "squeeze", "broadcast_in_dim", "optimization_barrier")
-# A vector times a matrix of up to this size is fused with its neighbours: on a CPU, in a loop.
-FUSED_ENTRIES = 256
-# A convolution with more output channels than this gains nothing from sharing its windows.
-PANEL = 32
 # To write a slice in one of these types, XLA:CPU converts the whole array.
 NO_UPDATE_IN_PLACE = ("float8", "float4", *["bfloat16"] * xla_cpu.WIDENS_BFLOAT16_STACKS)
 
@@ -34,6 +30,8 @@ class Estimate(NamedTuple):
     seconds_after: float
     copied_bytes: int
     margin: float
+    # The seconds that are lost when ordinary data trips its guard.
+    wasted: float = 0.0
 
     @property
     def speedup(self) -> float:
@@ -48,31 +46,44 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimator:
-    prices: Prices
+    platform: Platform
     size: Sizes
-    is_cpu: bool
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.platform is CPU
 
     def estimate(self, offer: Offer) -> Estimate:
-        graph, proposal, steps = offer.graph, offer.proposal, self.size(offer.proposal.steps)
-        removed = (*offer.members, *proposal.also_removed)
-        before = steps * sum(self.seconds(offer.home, eqn) for eqn in removed)
+        match, guard, priced = offer.match, offer.match.guard, self.platform.seconds
+        margin = 1 if match.is_same_work else self.platform.margin
+        if match.stated:
+            before, after = map(priced, match.stated[:2])
+            found = Estimate(before, after + (priced(guard.work) if guard else 0), 0, margin)
+        else:
+            found = self._from_equations(offer, margin)
+        if guard is None or guard.is_rare:
+            return found
+        return found._replace(wasted=found.seconds_after if guard.is_after else priced(guard.work))
+
+    def _from_equations(self, offer: Offer, margin: float) -> Estimate:
+        graph, steps = offer.graph, self.size(offer.steps)
+        before = steps * sum(self.seconds(offer.home, eqn) for eqn in offer.removed)
         # Work on a loop's constants is done once for all steps, and on packed weights never.
         after = sum(self.seconds(graph, eqn) / graph.reuse_of(eqn.invars) for eqn in offer.added)
         written, read = _stored(offer)
         after += self._copy(graph, read) + self._slices_written(graph, written, steps)
         moves = [eqn for eqn in offer.added if name_of(eqn) in (*JOINS, "transpose")]
-        copies = (eqn.outvars[0] for eqn in moves if graph.reuse_of(eqn.invars) < math.inf)
+        copies = (eqn.outvars[0] for eqn in moves if not graph.is_packed(eqn.invars))
         copied = self.size.bytes(graph, [*copies, *written, *read])
         largest = max(moves, key=lambda eqn: self.size.bytes(graph, eqn.outvars), default=None)
         # On a CPU, a wider weight may get a slower kernel, however rarely it is joined.
         is_free = not largest or (graph.reuse_of(largest.invars) > 1 and not self.is_cpu)
-        is_free_merge = is_free and offer.rule in ("shared", "sum", "stack")
-        margin = 1 if proposal.is_same_work or is_free_merge else self.prices.margin
-        return Estimate(before + proposal.also_saved, after, copied, margin)
+        margin = 1 if is_free and offer.rule in ("shared", "sum", "stack") else margin
+        return Estimate(before + self.platform.seconds(offer.match.avoids), after, copied, margin)
 
     def seconds(self, graph: Graph, eqn: JaxprEqn, is_fused: bool = False) -> float:
         """With `is_fused`, a light operation is part of a neighbour's kernel."""
-        name, prices = name_of(eqn), self.prices
+        name, prices = name_of(eqn), self.platform.prices
         if name in CONTRACTIONS:
             return self._contraction(graph, Contraction.of(eqn))
         if name in FREE or (name == "transpose" and _moves_nothing(eqn)):
@@ -80,7 +91,7 @@ class Estimator:
         if bodies := bodies_of(eqn):
             return self._call(graph, eqn, bodies[-1].jaxpr)
         # The pieces of a cut are read in place by whatever uses them, unless that is a dot.
-        launch = 0 if name in CUTS or (is_fused and name in LIGHT) else prices.launch
+        launch = 0 if name in CUTS or (is_fused and name in LIGHT) else prices.launches
         if name == "stack" and not self.is_cpu:
             # An accelerator would have fused the work that makes each part into that part's dot.
             launch *= 1 + sum(graph.producer(x, *ELEMENTWISE) is not None for x in eqn.invars)
@@ -93,7 +104,9 @@ class Estimator:
 
     def seconds_in(self, jaxpr: Jaxpr) -> float:
         body = Loader(Options()).load(jaxpr, [Fact()] * len(compat.opened(jaxpr).invars), None)
-        return self.prices.launch + sum(self.seconds(body, eqn, is_fused=True) for eqn in body.eqns)
+        return self.platform.prices.launches + sum(
+            self.seconds(body, eqn, is_fused=True) for eqn in body.eqns
+        )
 
     def _call(self, graph: Graph, eqn: JaxprEqn, body: Jaxpr) -> float:
         """Of a `cond`, the last branch: only rules make those that are compared."""
@@ -102,50 +115,52 @@ class Estimator:
         if name_of(eqn) == "scan":
             consts, carried = compat.scan_counts(eqn)
             xs, ys = eqn.invars[consts + carried :], eqn.outvars[carried:]
-            seconds += steps * (carried + len(xs) + len(ys)) * self.prices.launch
+            seconds += steps * (carried + len(xs) + len(ys)) * self.platform.prices.launches
             seconds += self._copy(graph, xs) + self._slices_written(graph, ys, steps)
         return seconds
 
     def _contraction(self, graph: Graph, op: Contraction) -> float:
-        prices, (lhs, rhs) = self.prices, op.operands
+        prices, (lhs, rhs) = self.platform.prices, op.operands
         left, right, results = (self.size.entries(graph, x) for x in (*op.eqn.invars, op.result))
         count, columns = self._extent(graph, lhs, lhs.batch), self._extent(graph, rhs, rhs.free)
         rows, depth = results // (count * columns or 1), right // (count * columns or 1)
-        seconds = prices.wait * _needs_other_devices(graph, op)
+        seconds = prices.waits * _needs_other_devices(graph, op)
         has_a_vector = op.is_dot and 1 in (rows, columns)
         is_fusable = columns == 1 or xla_cpu.FUSES_A_ROW_TIMES_A_TINY_MATRIX
         may_fuse = not self.is_cpu or (graph.runs > 1 and is_fusable)
-        is_small = may_fuse and has_a_vector and max(left, right) <= FUSED_ENTRIES
+        is_small = (
+            may_fuse and has_a_vector and max(left, right) <= self.platform.fused_matrix_entries
+        )
         if depth == 1 or rows == columns == 1 or is_small:
             return seconds + prices.elementwise * results * depth
         seconds += self._copy(
             graph, (x.value for x in op.operands if self._is_copied(graph, op, x))
         )
         if not (self.is_cpu and graph.is_only_reduced(op.result)):
-            seconds += prices.write * results
+            seconds += prices.writes * results
         if not self.is_cpu:
             # A dot is often two kernels: partial sums, and their total.
-            seconds += 1.5 * prices.launch + prices.read * (left + right)
-            return seconds + prices.multiplication * results * depth
+            seconds += 1.5 * prices.launches + prices.reads * (left + right)
+            return seconds + prices.multiplications * results * depth
         if has_a_vector:
-            is_threaded = results * depth >= THREADED_ENTRIES
-            launch = prices.wait if is_threaded else prices.launch
-            return seconds + launch + prices.read * results * depth
+            is_threaded = results * depth >= CPU.threaded_entries
+            launch = prices.waits if is_threaded else prices.launches
+            return seconds + launch + prices.reads * results * depth
         # A kernel first packs its right operand, and a convolution's windows for each panel.
-        packed = right + self._windows(graph, op, rows * depth, left) * max(1, columns / PANEL)
-        multiplications = count * rows * depth * (columns + -columns % TILE)
-        seconds += 2 * prices.launch + 3 * prices.read * packed
+        packed = right + self._windows(graph, op, rows * depth, left) * max(1, columns / CPU.panel)
+        multiplications = count * rows * depth * (columns + -columns % CPU.tile)
+        seconds += 2 * prices.launches + 3 * prices.reads * packed
         # It has no kernel for integers, but for bytes that are summed in 32 bits.
         types = [aval(x).dtype.name for x in (*op.eqn.invars, op.result)]
         is_plain = "int" in types[-1] and types != ["int8", "int8", "int32"]
-        return seconds + (prices.write if is_plain else prices.multiplication) * multiplications
+        return seconds + (prices.writes if is_plain else prices.multiplications) * multiplications
 
     def _windows(self, graph: Graph, op: Contraction, entries: int, image: int) -> float:
         """Those that overlap are gathered, at least a tile's worth for each run of channels."""
         if op.is_dot or entries <= image:
             return 0
         channels = self._extent(graph, op.operands[1], op.operands[1].summed)
-        return entries * max(1, TILE / channels)
+        return entries * max(1, CPU.tile / channels)
 
     def _is_copied(self, graph: Graph, op: Contraction, operand: Operand) -> bool:
         """A dot needs its own copy of a piece; on a CPU, also of a broadcast or of mixed axes."""
@@ -162,7 +177,7 @@ class Estimator:
             self.size.entries(graph, x) * (3 if self.is_cpu and _is_narrow(x) else 1)
             for x in values
         )
-        return self.prices.copy * sum(entries)
+        return (self.platform.prices.reads + self.platform.prices.writes) * sum(entries)
 
     def _slices_written(self, graph: Graph, arrays: Sequence[Atom], steps: int) -> float:
         whole = [x for x in arrays if str(aval(x).dtype).startswith(NO_UPDATE_IN_PLACE)]
@@ -175,7 +190,7 @@ class Estimator:
 
 def _stored(offer: Offer) -> tuple[list[Atom], list[Atom]]:
     """What a loop would newly write a slice of at every step, and what it would read one of."""
-    loop, replacements = offer.proposal.loop, offer.proposal.replacements
+    loop, replacements = offer.loop, offer.replacements
     if loop is None:
         return [], []
     used = {x: None for eqn in offer.added for x in eqn.invars if isinstance(x, Var)}

@@ -1,26 +1,27 @@
-"""What a rule talks to. Each offer is verified, estimated, answered, given memory and recorded."""
+"""Decide on offers: each is verified, estimated, answered, given its budgets and recorded."""
 
 import contextlib
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
-from jaxfuse._base import failure, rules
-from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of, xla_cpu
+from jaxfuse._base import failure, platforms, rules
+from jaxfuse._base.compat import Atom, Jaxpr, aval, contains, name_of, xla_cpu
 from jaxfuse._base.options import Options
-from jaxfuse._base.rules import KINDS
+from jaxfuse._choose.compiling import CompileBudget, Option, added_size
+from jaxfuse._choose.decision import Decision
 from jaxfuse._choose.estimate import Estimate, Estimator
 from jaxfuse._choose.memory.budget import MemoryBudget
+from jaxfuse._choose.offer import Offer
 from jaxfuse._choose.policy import Answer, Policy
-from jaxfuse._choose.prices import prices_for
-from jaxfuse._choose.proposal import Offer, Proposal
 from jaxfuse._choose.record import Record
 from jaxfuse._choose.sizes import ANY_SIZES, Sizes
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph, Refusal
 
-Propose = Callable[[Sequence[JaxprEqn]], Proposal]
+T = TypeVar("T")
 
 
 class Planner:
@@ -29,23 +30,26 @@ class Planner:
         options: Options,
         platform: str,
         sizes: Sequence[Sizes] = ANY_SIZES,
+        compiling: CompileBudget | None = None,
         *,
         explaining: bool = False,
         is_bold: bool = False,
         assumes_the_worst: bool = False,
     ) -> None:
-        self.options, self.sizes, self.platform = options, sizes, options.platform or platform
-        self.is_cpu, self.prices = self.platform == "cpu", prices_for(self.platform)
-        self.estimators = [Estimator(self.prices, size, self.is_cpu) for size in sizes]
-        self.policy = Policy(options, self.is_cpu, is_bold)
+        self.options, self.sizes = options, sizes
+        self.platform = platforms.named(options.platform or platform)
+        self.is_cpu = self.platform is platforms.CPU
+        self.estimators = [Estimator(self.platform, size) for size in sizes]
+        self.policy = Policy(options, self.platform, is_bold)
         self.record = Record(options, sizes[0], explaining)
-        self.budget = MemoryBudget(sizes[0], self.prices, options.memory_share, assumes_the_worst)
+        self.budget = MemoryBudget(sizes[0], self.platform, options.memory_share, assumes_the_worst)
+        self.compiling = compiling or CompileBudget(self.platform)
         # The bodies of scans that are one block of a longer scan's steps.
         self.blocks: set[Jaxpr] = set()
+        # The groups that have been offered or reported, which a later pass may find again.
+        self.asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
         self._rules = rules.in_effect(options.rules, self.is_cpu)
-        self._asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
-        self._losses: set[Hashable] = set()
-        self._gains: dict[JaxprEqn, tuple[float, float]] | None = None
+        self._found: dict[Hashable, Any] = {}
 
     def uses(self, rule: str) -> bool:
         return rule in self._rules
@@ -54,201 +58,121 @@ class Planner:
         """In all, on all devices."""
         return sum(math.prod(map(self.sizes[0], shape(atom))) for atom in atoms)
 
-    def rewrite(
-        self, graph: Graph, rule: str, members: Sequence[JaxprEqn], propose: Propose
-    ) -> bool:
-        """Put a proposal to use if the policy agrees, and say whether it did."""
-        offer = self.choose(graph, rule, [members], propose)
-        return bool(offer and self.carry_out(offer))
+    def once(self, find: Callable[[Graph], T], graph: Graph) -> T:
+        """What `find` gave when it was first asked about this graph."""
+        if (find, graph) not in self._found:
+            self._found[find, graph] = find(graph)
+        return self._found[find, graph]
 
-    def merge(
-        self,
-        graph: Graph,
-        rule: str,
-        members: Sequence[JaxprEqn],
-        propose: Propose,
-        weight: Callable[[JaxprEqn], int] | None = None,
-        price_key: Hashable = None,
-    ) -> Sequence[JaxprEqn]:
-        """Merge `members` if the policy agrees, and return those that were merged.
-
-        With a `weight`, the light members may also be merged without the heavy ones. Groups with
-        one `price_key` have one estimate, so a loss is built only once.
-        """
-        least, choices = self.options.min_branches, [members]
-        if 1 < len(members) < least:
-            reason = f"There are fewer than min_branches={least}."
-            self.near_miss(graph, rule, members, reason, "Lower it.")
-        if len(members) < least or price_key in self._losses:
-            return ()
-        if weight and not self.options.forced:
-            choices += [part for part in _lighter_parts(members, weight) if len(part) >= least]
-        if offer := self.choose(graph, rule, choices, propose, price_key=price_key):
-            return self.carry_out(offer)
-        return ()
-
-    def extend(self, offer: Offer) -> Sequence[JaxprEqn]:
-        """Carry out a further step of a group that was accepted. The user is not asked again."""
-        if not self._is_sound(offer) or self._is_miscompiled(offer):
-            return ()
-        if not self.policy.is_forced(offer.rule):
-            estimate = self._estimate(offer)
-            if not self.policy.by_estimate(estimate).is_yes or self._shortage(offer, estimate):
-                return ()
-        return self.carry_out(offer)
-
-    def insist(self, offer: Offer) -> None:
-        """Carry out what the values depend on. Nobody is asked, but its memory is counted."""
-        offer.verify()
-        self.budget.reserve(offer, None)
-        self.record.made(offer)
-        self.record.answered(offer, None, Answer(True, "Another rewrite needs it to be right."))
-        self.carry_out(offer)
-
-    def carry_out(self, offer: Offer) -> Sequence[JaxprEqn]:
-        offer.graph.redirect(offer.proposal.replacements)
-        offer.graph.changed = True
-        return offer.members
-
-    def choose(
-        self,
-        graph: Graph,
-        rule: str,
-        choices: Sequence[Sequence[JaxprEqn]],
-        propose: Propose,
-        home: Graph | None = None,
-        question: str = "",
-        price_key: Hashable = None,
-    ) -> Offer | None:
-        """The best choice of members that the policy accepts. The caller carries it out.
-
-        A rule is asked once about the same members, unless it has another `question`.
-        """
-        if self._gains is not None:
-            return self._note_gain(self._gains, graph, rule, choices[0], propose)
-        if not self._first_time(rule + question, choices[0]):
-            return None
-        offers = []
-        for members in choices:
-            try:
-                offers.append(Offer(graph, rule, members, propose(members)))
-            except Refusal as refusal:
-                if not offers:
-                    self.record.refused(home or graph, rule, members, *refusal.args)
-                    return None
-        if not all(map(self._is_sound, offers)):
-            self.record.refused(home or graph, rule, choices[0], self.options.failures[-1].cause)
-            return None
-        if any(map(self._is_miscompiled, offers)):
-            reason = "This version of XLA may get its maximum of 8-bit integers wrong."
-            self.record.refused(home or graph, rule, choices[0], reason)
-            return None
-        is_unread = self.options.policy == "always" and not self.record.explaining
-        if is_unread and self.policy.is_forced(rule):
-            self.record.made(offers[0])
-            return offers[0]
-        return self._best(offers, price_key)
+    def is_first_time(self, rule: str, members: Iterable[JaxprEqn]) -> bool:
+        count = len(self.asked)
+        self.asked.add((rule, frozenset(members)))
+        return len(self.asked) > count
 
     def near_miss(
         self, graph: Graph, rule: str, members: Sequence[JaxprEqn], reason: str, advice: str = ""
     ) -> None:
-        if self._gains is None and self._first_time(f"near {rule}", members):
+        if self.is_first_time(f"near {rule}", members):
             self.record.refused(graph, rule, members, reason, advice)
 
-    @contextlib.contextmanager
-    def dry_run(self) -> Iterator[dict[JaxprEqn, tuple[float, float]]]:
-        """Within this, nothing is decided. It notes what each gain saves and the bytes it needs."""
-        self._gains = {}
-        try:
-            yield self._gains
-        finally:
-            self._gains = None
+    def decide(self, offers: Sequence[Offer], is_further_step: bool = False) -> Decision:
+        """Carry out the best of some offers for the same operations, if one is accepted.
 
-    def _note_gain(
-        self,
-        gains: dict[JaxprEqn, tuple[float, float]],
-        graph: Graph,
-        rule: str,
-        members: Sequence[JaxprEqn],
-        propose: Propose,
-    ) -> None:
+        A further step of a rewrite that was accepted is not recorded, nor put to the user again.
+        """
+        decision = Decision(offers)
+        for offer in self._candidates(decision):
+            with self._trying(decision, offer):
+                self._verify(offer)
+                if not is_further_step and (answer := self._users_answer(decision, offer)):
+                    decision.answers[offer] = answer
+                    if not answer.is_yes:
+                        break
+                if shortage := self._shortage(offer, decision.estimates.get(offer)):
+                    decision.refuse(offer, shortage)
+                    continue
+                decision.accepted = offer
+                break
+        if not decision.accepted and (
+            repair := next((x for x in offers if x.match.is_repair), None)
+        ):
+            repair.verify()
+            self.budget.reserve(repair, None)
+            decision.accepted = repair
+            decision.answers[repair] = Answer(True, "Another rewrite needs it to be right.")
+        if offer := decision.accepted:
+            self.compiling.spend(decision.compiling.get(offer, 0))
+            if not is_further_step:
+                self.record.made(offer, decision.estimates.get(offer), decision.reason)
+            offer.carry_out()
+        return decision
+
+    def gain_of(self, offer: Offer) -> Estimate | None:
+        """Its estimate, if that would be accepted. Nothing is decided."""
         with contextlib.suppress(Refusal):
-            estimate = self._estimate(offer := Offer(graph, rule, members, propose(members)))
-            if estimate and self.policy.by_estimate(estimate).is_yes:
-                gains.setdefault(members[0], (estimate.saving, self.budget.needed_for(offer)))
+            estimate = self._estimate(offer)
+            return estimate if self.policy.by_estimate(estimate).is_yes else None
 
-    def _is_sound(self, offer: Offer) -> bool:
+    def _candidates(self, decision: Decision) -> list[Offer]:
+        """The offers that gain enough and can be compiled in time, best first."""
+        offers = [offer for offer in decision.offers if self.uses(offer.rule)]
+        is_forced = any(self.policy.is_forced(offer.rule) for offer in offers)
+        is_unread = is_forced and self.options.policy == "always" and not self.record.explaining
+        options: dict[Offer, Option] = {}
+        for offer in () if is_unread else offers:
+            with self._trying(decision, offer):
+                decision.estimates[offer] = estimate = self._estimate(offer)
+                decision.answers[offer] = answer = self.policy.by_estimate(estimate)
+                if answer.is_yes and not is_forced:
+                    options[offer] = Option(estimate.saving * offer.graph.runs, added_size(offer))
+        if is_forced:
+            return offers if is_unread else list(decision.estimates)
+        decision.compiling = self.compiling.affordable(options) if options else {}
+        for offer in options.keys() - decision.compiling.keys():
+            decision.refuse(offer, "others save more for the time that they take to compile")
+        return list(decision.compiling)
+
+    @contextlib.contextmanager
+    def _trying(self, decision: Decision, offer: Offer) -> Iterator[None]:
+        """A refusal or a failure in the block becomes the answer to this one offer."""
+        failures = len(self.options.failures)
         with failure.survivable(self.options, failure.left_out(offer.rule)):
-            offer.verify()
-            return True
-        return False
+            try:
+                yield
+            except Refusal as refusal:
+                decision.estimates.pop(offer, None)
+                decision.answers[offer] = Answer(False, *refusal.args)
+        if len(self.options.failures) > failures:
+            decision.estimates.pop(offer, None)
+            decision.answers[offer] = Answer(False, self.options.failures[-1].cause)
 
-    def _is_miscompiled(self, offer: Offer) -> bool:
-        return self.is_cpu and xla_cpu.SATURATES_BYTES and any(map(_compares_bytes, offer.added))
+    def _verify(self, offer: Offer) -> None:
+        offer.verify()
+        if self.is_cpu and xla_cpu.SATURATES_BYTES and any(map(_holds_a_byte_maximum, offer.added)):
+            raise Refusal("This version of XLA may get its maximum of 8-bit integers wrong.")
 
-    def _estimate(self, offer: Offer) -> Estimate | None:
-        """The least favourable, where sizes are symbolic. A cure has none."""
-        if KINDS[offer.rule] == "cure":
-            return None
+    def _estimate(self, offer: Offer) -> Estimate:
+        """The least favourable, where sizes are symbolic."""
         shapes = (shape(x) for eqn in offer.members for x in eqn.invars)
-        is_known = all(type(dim) is int for dim in itertools.chain([offer.proposal.steps], *shapes))
+        is_known = all(type(dim) is int for dim in itertools.chain([offer.steps], *shapes))
         estimates = (each.estimate(offer) for each in self.estimators[: 1 if is_known else None])
         return min(estimates, key=lambda estimate: estimate.speedup)
 
-    def _best(self, offers: Sequence[Offer], price_key: Hashable) -> Offer | None:
-        """The first offer is of the whole group, and any others are of its lighter parts."""
-        whole, estimates = offers[0], {offer: self._estimate(offer) for offer in offers}
-        refusals: dict[Offer, Answer] = {}
-        for offer in sorted(offers, key=lambda offer: -getattr(estimates[offer], "saving", 0)):
-            is_yes, reason = refusals[offer] = self._answer(offer, estimates[offer])
-            if is_yes:
-                apart = len(whole.members) - len(offer.members)
-                reason += f" The {apart} largest stay apart." * bool(apart)
-                self.record.made(offer)
-                self.record.answered(offer, estimates[offer], Answer(True, reason))
-                return offer
-        is_repeated = price_key and not (self.options.forced or self.record.explaining)
-        if is_repeated and all(each and each.speedup < 1 for each in estimates.values()):
-            self._losses.add(price_key)
-        # Stacking is the last resort for a group, and turning it down again is no news.
-        earlier = {(rule, frozenset(whole.members)) for rule in ("shared", "sum")}
-        if whole.rule != "stack" or self._asked.isdisjoint(earlier):
-            self.record.answered(whole, estimates[whole], refusals[whole])
-        return None
-
-    def _answer(self, offer: Offer, estimate: Estimate | None) -> Answer:
-        legal = Answer(False, "It would keep the values.")
-        answer = self.policy.answer(
-            offer.rule, estimate, lambda: self.record.group(offer, estimate, legal)
-        )
-        if answer.is_yes and (shortage := self._shortage(offer, estimate)):
-            return Answer(False, f"{answer.reason[:-1]}, but {shortage}.")
-        return answer
+    def _users_answer(self, decision: Decision, offer: Offer) -> Answer | None:
+        legal, estimate = Answer(False, "It would keep the values."), decision.estimates.get(offer)
+        return self.policy.by_user(offer.rule, lambda: self.record.group(offer, estimate, legal))
 
     def _shortage(self, offer: Offer, estimate: Estimate | None) -> str | None:
         if self.policy.is_forced(offer.rule):
             return None
-        saving = estimate.saving if estimate and not self.policy.is_bold else None
-        return self.budget.reserve(offer, saving)
-
-    def _first_time(self, rule: str, members: Iterable[JaxprEqn]) -> bool:
-        count = len(self._asked)
-        self._asked.add((rule, frozenset(members)))
-        return len(self._asked) > count
+        # The same work in a better order mostly takes the place of copies that XLA would make.
+        is_reordering = offer.match.is_same_work and offer.rule not in rules.MERGES
+        pays = estimate and not (is_reordering or self.policy.is_bold)
+        return self.budget.reserve(offer, estimate.saving if estimate and pays else None)
 
 
-def _compares_bytes(eqn: JaxprEqn) -> bool:
+def _holds_a_byte_maximum(eqn: JaxprEqn) -> bool:
     """Whether it takes a maximum or a minimum of 8-bit integers, at any depth."""
     if name_of(eqn) in ("reduce_max", "reduce_min"):
         return aval(eqn.outvars[0]).dtype in ("int8", "uint8")
-    return any(_compares_bytes(x) for body in jaxprs_in_params(eqn.params) for x in body.eqns)
-
-
-def _lighter_parts(
-    members: Sequence[JaxprEqn], weight: Callable[[JaxprEqn], int]
-) -> list[list[JaxprEqn]]:
-    """The members below each of the two widest gaps in weight."""
-    weights = {eqn: weight(eqn) for eqn in members}
-    steps = itertools.pairwise(sorted(set(weights.values())))
-    gaps = sorted(((high / low, low) for low, high in steps if high >= 2 * low), reverse=True)
-    return [[eqn for eqn in members if weights[eqn] <= low] for _, low in gaps[:2]]
+    return any(contains(body, _holds_a_byte_maximum) for body in jaxprs_in_params(eqn.params))

@@ -1,17 +1,18 @@
 """What became of each group: for a report, and to tell one rewritten program from another."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._base.options import Options
 from jaxfuse._base.reports import display
 from jaxfuse._base.reports.groups import Group, Member
-from jaxfuse._base.rules import KINDS
+from jaxfuse._base.rules import MERGES
 from jaxfuse._choose import describe
 from jaxfuse._choose.estimate import Estimate
+from jaxfuse._choose.offer import Offer
 from jaxfuse._choose.policy import Answer
-from jaxfuse._choose.proposal import Offer
 from jaxfuse._choose.sizes import Sizes
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph
@@ -34,8 +35,9 @@ class Record:
 
         return tuple(f"{rule}: {' '.join(map(types, members))}" for rule, members in self._made)
 
-    def made(self, offer: Offer) -> None:
+    def made(self, offer: Offer, estimate: Estimate | None, reason: str) -> None:
         self._made.append((offer.rule, offer.members))
+        self.answered(offer, estimate, Answer(True, reason))
 
     def answered(self, offer: Offer, estimate: Estimate | None, answer: Answer) -> None:
         if self.explaining:
@@ -52,21 +54,23 @@ class Record:
 
     def group(self, offer: Offer, estimate: Estimate | None, answer: Answer) -> Group:
         members = tuple(describe.member(offer.home, eqn) for eqn in offer.members)
-        alike = [eqn for eqn in offer.added if eqn.primitive is offer.members[0].primitive]
-        shapes = tuple(map(shape, alike[-1].invars)) if alike else ()
+        group = Group(offer.rule, members, 0, self._ranges, *answer[:2], advice=answer.advice)
         if estimate is None:
-            return Group(offer.rule, members, 0, self._ranges, *answer, merged_shapes=shapes)
-        if is_nil := answer.is_yes and offer.proposal.prepares:
-            answer = Answer(True, offer.proposal.prepares)
-        gain = 1.0 if is_nil else estimate.speedup, shapes
-        saving = 0.0 if is_nil else estimate.saving * offer.graph.runs
+            return group
+        # A form that states its work and was turned down has not been built.
+        added = offer.added if answer.is_yes or not offer.match.stated else ()
+        alike = [eqn for eqn in added if eqn.primitive is offer.members[0].primitive]
+        shapes = tuple(map(shape, alike[-1].invars)) if alike else ()
+        group = replace(group, copied_bytes=estimate.copied_bytes, merged_shapes=shapes)
+        if answer.is_yes and offer.match.prepares:
+            return replace(group, reason=offer.match.prepares, estimate=1.0)
         advice = "" if answer.is_yes else self._advice(offer, estimate, members)
-        copied = estimate.copied_bytes
-        return Group(offer.rule, members, copied, self._ranges, *answer, *gain, saving, advice)
+        saving = estimate.saving * offer.graph.runs
+        return replace(group, estimate=estimate.speedup, saving=saving, advice=advice)
 
     def _advice(self, offer: Offer, estimate: Estimate, members: Sequence[Member]) -> str:
         rule = offer.rule
-        if self._options.policy != "auto" or KINDS[rule] != "merge":
+        if self._options.policy != "auto" or rule not in MERGES:
             return ""
         if estimate.speedup >= estimate.margin:
             return 'policy="always" or a policy function overrides that.'

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxfuse._base import allocator
 from jaxfuse._base.reports import display
+from jaxfuse._base.reports.report import FailureNote
 from jaxfuse._base.steps import Check, Step, Watch
 from jaxfuse._command import verdict
 
@@ -146,7 +147,7 @@ def _remarks(steps: Sequence[Step]) -> Iterator[str]:
 def _failures(steps: Sequence[Step]) -> Iterator[str]:
     for step in steps:
         notes = getattr(verdict.report_of(step), "notes", ())
-        yield from (f"{step.name}: {x}" for x in notes if x.startswith("jaxfuse failed"))
+        yield from (f"{step.name}: {x}" for x in notes if isinstance(x, FailureNote))
 
 
 def _on_the_allocator(watch: Watch, steps: Sequence[Step]) -> Iterator[str]:

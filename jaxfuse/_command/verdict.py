@@ -10,9 +10,6 @@ from jaxfuse._base.reports.report import Report
 from jaxfuse._base.rules import WORDS
 from jaxfuse._base.steps import ESTIMATED, WRITTEN, Step
 
-# Fewer rounds than this give no interval.
-LEAST_ROUNDS = 3
-
 
 class Gain(NamedTuple):
     """Of the rewritten program over the plain one."""
@@ -62,7 +59,7 @@ def _in_words(report: Report | None) -> Counter[str]:
 def gain(step: Step) -> Gain | None:
     ours, theirs = rewritten(step), plain(step)
     rounds = list(zip(step.times.get(theirs, ()), step.times.get(ours, ())))
-    if len(rounds) < LEAST_ROUNDS:
+    if len(rounds) < ratios.LEAST_ROUNDS:
         return None
     before, after = zip(*rounds)
     added = step.compiling[ours] - step.compiling[theirs]
@@ -71,6 +68,6 @@ def gain(step: Step) -> Gain | None:
 
 def allocator_gain(step: Step) -> float | None:
     kept = step.times.get(plain(step)) or step.times.get(step.winner, ())
-    if min(len(step.unkept), len(kept)) < LEAST_ROUNDS:
+    if min(len(step.unkept), len(kept)) < ratios.LEAST_ROUNDS:
         return None
     return statistics.median(step.unkept) / statistics.median(kept)

@@ -20,6 +20,7 @@ def enable(
     allocator: bool = False,
     policy: Policy = "auto",
     rules: str | Iterable[str] | None = None,
+    without: str | Iterable[str] | None = None,
     min_branches: int = 2,
     platform: str | None = None,
     buckets: Buckets | None = None,
@@ -46,7 +47,7 @@ def enable(
     jaxfuse rewrote 1 of 1 steps...
     """
     global _latest
-    options = parse_options(policy, rules, min_branches, platform, buckets, time_budget)
+    options = parse_options(policy, rules, without, min_branches, platform, buckets, time_budget)
     for name, value in ("compare", compare), ("allocator", allocator):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False; got {value!r}.")

@@ -2,24 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import jit_p
-from jaxfuse._base import compat, failure
+from jaxfuse._base import compat, failure, platforms
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.reports import display
 from jaxfuse._base.reports.report import Report
 from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
+from jaxfuse._choose.compiling import CompileBudget
 from jaxfuse._choose.planner import Planner
+from jaxfuse._choose.sizes import Sizes
 from jaxfuse._engine import dispatch, memory_check
 from jaxfuse._engine.program import Outcome, Program
-from jaxfuse._engine.racing import race, trial
+from jaxfuse._engine.racing import trial, verdicts
 from jaxfuse._engine.racing.heat import Heat
+from jaxfuse._engine.racing.made_up import Entrant
+from jaxfuse._engine.racing.verdicts import Verdict
 from jaxfuse._engine.rewrite import Setting, rewrite
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.mapping import with_each_eqn
@@ -114,18 +118,24 @@ def _for_one_platform(
         return outcome
     note = (
         f"By the compiler's count, the rewrites would be {display.size(excess)} over the bound"
-        " on memory: it runs as written. With `rules=`, you can leave some of them out."
+        " on memory: it runs as written. With `without=`, you can leave some of them out."
     )
     reason = "Together with the other rewrites, it needs too much memory."
     return undone(outcome, reason, note)
 
 
 def _planned(program: Program, options: Options, setting: Setting, **manner: bool) -> Outcome:
-    planners = [
-        Planner(options, setting.platforms[0], sizes, **manner)
-        for sizes in dispatch.guesses(program)
-    ]
-    plans = [(planner, rewrite(program.source, setting, planner)) for planner in planners]
+    def within_the_budget(sizes: Sequence[Sizes]) -> tuple[Planner, Jaxpr]:
+        platform = platforms.named(options.platform or setting.platforms[0])
+        budget = CompileBudget(platform, program.source)
+        planner = functools.partial(Planner, options, setting.platforms[0], sizes, budget, **manner)
+        jaxpr = rewrite(program.source, setting, first := planner())
+        if not budget.asks_for_a_second_pass(jaxpr):
+            return first, jaxpr
+        return (second := planner()), rewrite(program.source, setting, second)
+
+    plans = list(map(within_the_budget, dispatch.guesses(program)))
+    planners = [planner for planner, _ in plans]
     return Outcome(
         dispatch.choose_when_run(program, plans),
         [group for planner in planners for group in planner.record.groups],
@@ -142,15 +152,15 @@ def _verdict(
     plan: Callable[[bool], Outcome],
     may_run: bool,
     heat: Heat | None,
-) -> race.Verdict:
+) -> Verdict:
     """Three programs race under "measure". On a GPU, "auto" races its own against the original."""
 
-    def planned(is_bold: bool) -> race.Entrant:
-        return race.Entrant(plan(is_bold).jaxpr, setting, plan(is_bold).rewrites)
+    def planned(is_bold: bool) -> Entrant:
+        return Entrant(plan(is_bold).jaxpr, setting, plan(is_bold).rewrites)
 
     entrants = {
         ESTIMATED: lambda: planned(False),
-        WRITTEN: lambda: race.Entrant(_as_written(program, options), setting, ()),
+        WRITTEN: lambda: Entrant(_as_written(program, options), setting, ()),
     }
     is_gpu = (options.platform or setting.platforms[0]) == "gpu"
     if options.policy == "measure":
@@ -158,8 +168,8 @@ def _verdict(
     if heat and heat.is_racing and (verdict := heat.verdict(program, setting, entrants)):
         return verdict
     if options.policy != "measure" and (options.forced or not (is_gpu and plan(False).rewrites)):
-        return race.Verdict(ESTIMATED, "")
-    return race.verdict(program, options, setting, entrants, "call", may_run)
+        return Verdict(ESTIMATED, "")
+    return verdicts.reached(program, options, setting, entrants, "call", may_run)
 
 
 def _as_written(program: Program, options: Options) -> Jaxpr:

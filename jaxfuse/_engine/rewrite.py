@@ -1,7 +1,7 @@
 """Run the rules over a jaxpr and over the bodies in it."""
 
 import importlib
-import math
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import ModuleType
@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, Spec, name_of
 from jaxfuse._base.options import Options
-from jaxfuse._base.rules import TABLE
+from jaxfuse._base.rules import TABLE, Rule
 from jaxfuse._choose.planner import Planner
 from jaxfuse._engine.packed_operands import unpack_inside
 from jaxfuse._graph import sharding
@@ -23,8 +23,8 @@ from jaxfuse._graph.loop import Loop, steps_of
 from jaxfuse._graph.mapping import with_each_eqn
 from jaxfuse._graph.pinning import as_written_if_exact
 from jaxfuse._graph.primitives import CONTRACTIONS
-from jaxfuse._rules import matching
-from jaxfuse._rules.cpu.convolutions import order
+from jaxfuse._rules.cpu.convolutions import paths
+from jaxfuse._rules.drivers import groups, loops, operations
 
 RULES = [(rule, importlib.import_module(f"jaxfuse._rules.{rule.module}")) for rule in TABLE]
 
@@ -51,7 +51,7 @@ def is_of_interest(jaxpr: Jaxpr) -> bool:
 
 
 def _operations(rule: ModuleType) -> frozenset[str]:
-    return frozenset(getattr(rule, "OPERATIONS", CONTRACTIONS))
+    return frozenset(getattr(rule, "NEEDS", getattr(rule, "OPERATIONS", CONTRACTIONS)))
 
 
 def rewrite(
@@ -77,8 +77,12 @@ def rewrite(
 class _Rewriter:
     def __init__(self, planner: Planner, loader: Loader, recomputes: bool) -> None:
         self.planner = planner
-        here = (pair for pair in RULES if planner.is_cpu or not pair[0].is_for_cpu)
-        self.rules = [(rule, x) for rule, x in here if planner.uses(rule.name) or rule.repairs]
+        # For each turn of each file: its first line in the table, the file, and its names in use.
+        self.rules: list[tuple[Rule, ModuleType, list[str]]] = []
+        for module, lines in itertools.groupby(RULES, key=lambda pair: pair[1]):
+            here = (rule for rule, _ in lines if planner.is_cpu or not rule.is_for_cpu)
+            if used := [rule for rule in here if planner.uses(rule.name) or rule.repairs]:
+                self.rules.append((used[0], module, [rule.name for rule in used]))
         self.loader = loader
         self.recomputes = recomputes
         self.bodies: list[Graph] = []
@@ -90,18 +94,23 @@ class _Rewriter:
             self._enter(graph, eqn)
         self._run("graph", graph)
 
-    def _run(self, turn: str, subject: Graph | Loop) -> None:
-        for rule, module in self.rules:
-            if rule.turn != turn:
-                continue
-            if isinstance(subject, Graph):
-                sharding.propagate(subject)
-            elif subject.successors is not None or not subject.holds(_operations(module)):
-                continue
-            if isinstance(subject, Graph) and hasattr(module, "match"):
-                matching.apply(rule.name, module, subject, self.planner)
-            else:
-                module.apply(subject, self.planner)
+    def _run(self, turn: str, graph: Graph) -> None:
+        for rule, module, names in self.rules:
+            if rule.turn == turn:
+                sharding.propagate(graph)
+                if rule.is_merge:
+                    groups.run(rule.name, module, graph, self.planner)
+                else:
+                    operations.run(names, module, graph, self.planner)
+
+    def _run_on(self, turn: str, loop: Loop) -> list[JaxprEqn] | None:
+        """The equations that have taken the loop's place, if any have."""
+        for rule, module, _ in self.rules:
+            if rule.turn == turn and loop.holds(_operations(module)):
+                successors = loops.run(rule.name, module, loop, self.planner)
+                if successors is not None:
+                    return successors
+        return None
 
     def _enter(self, graph: Graph, eqn: JaxprEqn) -> None:
         graph.refresh(eqn)
@@ -109,7 +118,7 @@ class _Rewriter:
             return
         unpack_inside(graph, eqn, self.loader)
         bodies = bodies_of(eqn)
-        if _is_open_loop(eqn) and not (self.planner.is_cpu and order.must_stay_in(graph, eqn)):
+        if _is_open_loop(eqn) and not (self.planner.is_cpu and paths.must_stay_in(graph, eqn)):
             self._enter_loop(graph, eqn, bodies)
             return
         new = [self._rewritten(graph, eqn, body) for body in bodies]
@@ -117,23 +126,24 @@ class _Rewriter:
             graph.substitute(eqn, eqn.invars, **body_params(eqn, new))
 
     def _enter_loop(self, graph: Graph, eqn: JaxprEqn, bodies: Sequence[Body]) -> None:
-        condition = [self._rewritten(graph, eqn, body) for body in bodies[:-1]]
+        for test in bodies[:-1]:
+            if (condition := self._rewritten(graph, eqn, test)) is not test.jaxpr:
+                graph.substitute(eqn, eqn.invars, cond_jaxpr=condition)
         inside = self._inside(graph, eqn, bodies[-1], hoisting=True)
         body = self._load(graph, eqn, bodies[-1].jaxpr, *inside)
         loop = Loop(graph, eqn, bodies[-1], body, self.recomputes)
-        self._run("instead", loop)
-        if loop.successors is not None:
+        if (successors := self._run_on("instead", loop)) is not None:
             graph.settle()
             sharding.propagate(graph)
-            for successor in loop.successors:
+            for successor in successors:
                 self._enter(graph, successor)
             return
-        self._run("before", loop)
+        self._run_on("before", loop)
         self.improve(body)
         loop.lift_added_work()
-        self._run("after", loop)
-        if body.changed or any(new is not old.jaxpr for new, old in zip(condition, bodies)):
-            loop.close(*condition)
+        self._run_on("after", loop)
+        if body.changed:
+            loop.close()
 
     def _rewritten(self, graph: Graph, eqn: JaxprEqn, body: Body) -> Jaxpr:
         """A body that is called again is rewritten once, and reported each time."""
@@ -145,14 +155,14 @@ class _Rewriter:
             name_of(eqn),
             *((fact.reuse, fact.spec) for fact in facts),
         )
-        groups = self.planner.record.groups
+        recorded = self.planner.record.groups
         if key in self.done:
             jaxpr, start, end = self.done[key]
-            groups += groups[start:end]
+            recorded += recorded[start:end]
             return jaxpr
-        start, inner = len(groups), self._load(graph, eqn, body.jaxpr, facts, mesh)
+        start, inner = len(recorded), self._load(graph, eqn, body.jaxpr, facts, mesh)
         self.improve(inner)
-        self.done[key] = inner.to_jaxpr() if inner.changed else body.jaxpr, start, len(groups)
+        self.done[key] = inner.to_jaxpr() if inner.changed else body.jaxpr, start, len(recorded)
         return self.done[key][0]
 
     def _load(
@@ -183,11 +193,8 @@ class _Rewriter:
                 reuse = outside.reuse * self.planner.sizes[0](steps_of(eqn))
             else:
                 # Only work on packed weights can leave any other kind of body.
-                reuse = (
-                    math.inf
-                    if outside.reuse == math.inf and outside.path and how != "carried"
-                    else 1
-                )
+                is_packed = outside.is_packed and outside.path and how != "carried"
+                reuse = outside.reuse if is_packed else 1
             spec = outside.spec and outside.spec[how == "sliced" :]
             facts.append(Fact(outside.path, reuse, spec, how == "sliced"))
         return sharding.inside_call(eqn, facts, graph.mesh, self.planner.options.forced)

@@ -143,6 +143,10 @@ class Contraction:
         return any(operand.is_vector for operand in self.operands)
 
     @property
+    def is_outer_product(self) -> bool:
+        return all(size == 1 for size in self.operands[0].sizes(self.operands[0].summed))
+
+    @property
     def is_symmetric(self) -> bool:
         """Whether the operation treats its two operands alike, so that they can be exchanged."""
         precision = self.eqn.params["precision"]

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -40,6 +41,13 @@ class Fact:
     spec: Spec | None = None
     # Whether a scan cuts it out of a larger array at each step.
     is_slice: bool = False
+
+    @property
+    def is_packed(self) -> bool:
+        return self.reuse == math.inf
+
+    def packed(self) -> "Fact":
+        return replace(self, reuse=math.inf)
 
 
 def identity(atom: Atom) -> Hashable:
@@ -86,8 +94,10 @@ class Graph:
         self.program = self
         # How often it runs in one call.
         self.runs = 1
-        # Equations that may yet be merged. Using one as a twin could close a cycle.
+        # Equations that may yet be merged. Reusing one for an equal equation could close a cycle.
         self.withheld: Container[JaxprEqn] = ()
+        # The branches that are always taken, each with the equations that it was made from.
+        self.confined: dict[JaxprEqn, Sequence[JaxprEqn]] = {}
         # For `splice`: repeated layers ask for the same trace.
         self.traces: dict[Hashable, Jaxpr] = {}
         self._live: set[JaxprEqn] = set()
@@ -117,10 +127,10 @@ class Graph:
         name = name_of(eqn)
         if name in REPEATABLE:
             key = (name, eqn.ctx, *map(identity, eqn.invars), *eqn.params.items())
-            twin = self._seen.setdefault(key, eqn)
-            replaced = twin in self.withheld or twin.outvars[0] in self._redirected
-            if twin is not eqn and not replaced:
-                return twin.outvars
+            equal = self._seen.setdefault(key, eqn)
+            replaced = equal in self.withheld or equal.outvars[0] in self._redirected
+            if equal is not eqn and not replaced:
+                return equal.outvars
             self._seen[key] = eqn
             if self.reuses:
                 self.reuses.update(dict.fromkeys(eqn.outvars, self.reuse_of(eqn.invars)))
@@ -148,7 +158,7 @@ class Graph:
         self._unsettled = True
 
     def keep(self, atoms: Iterable[Atom]) -> None:
-        """Count `atoms` as paid for, so that later proposals can use them for nothing."""
+        """Count `atoms` as paid for, so that later offers can use them for nothing."""
         atoms = list(atoms)
         added = self.added_for(atoms)
         self._live.update(added)
@@ -269,7 +279,11 @@ class Graph:
 
     def reuse_of(self, atoms: Iterable[Atom]) -> float:
         reuses = (self.reuses.get(atom, 1) for atom in atoms if isinstance(atom, Var))
-        return min(reuses, default=float("inf"))
+        return min(reuses, default=math.inf)
+
+    def is_packed(self, atoms: Iterable[Atom]) -> bool:
+        """Whether work on these alone is done by `pack`, once for all calls."""
+        return self.reuse_of(atoms) == math.inf
 
     def viewed(self, atom: Atom) -> Atom:
         """The value that `atom` is a cast or a view of, or else `atom`."""

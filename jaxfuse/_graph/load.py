@@ -10,6 +10,7 @@ from jax.extend.core.primitives import stop_gradient_p
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, name_of, xla_cpu
 from jaxfuse._base.options import Options
+from jaxfuse._base.platforms import CPU
 from jaxfuse._base.scopes import UNPACKING_SCOPE
 from jaxfuse._graph.builder import Builder, entries
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
@@ -21,10 +22,8 @@ from jaxfuse._graph.weights import is_turned_before_the_loop, way_back
 OUR_CALL, DERIVED_CALL = "combine_parallel", "combine_parallel_derived"
 # JAX lowers a function once however often it is called. Inlining a large one gives that up.
 SMALL_BODY = 24
-# From this size, XLA:CPU does some products in a fused loop, if they stand as they are written.
-FUSED_ENTRIES = 2**22
-# It does so for a vector of fewer entries. An eighth of a huge weight is 16 MiB in float32.
-FUSED_DEPTH, HUGE_ENTRIES = 4096, 2**25
+# An eighth of a weight of this size is 16 MiB in float32.
+HUGE_ENTRIES = 2**25
 
 
 @dataclass(frozen=True)
@@ -249,9 +248,8 @@ def _swapped_result(
 
 def _large_outer_products(dots: Sequence[JaxprEqn]) -> set[JaxprEqn]:
     """Without their transposes, XLA:CPU may store all factors, each broadcast to the whole size."""
-    left = {eqn: Contraction.of(eqn).operands[0] for eqn in dots}
-    found = {eqn for eqn, x in left.items() if all(size == 1 for size in x.sizes(x.summed))}
-    is_large = sum(entries(eqn.outvars[0], symbolic=1) for eqn in found) >= FUSED_ENTRIES
+    found = {eqn for eqn in dots if Contraction.of(eqn).is_outer_product}
+    is_large = sum(entries(eqn.outvars[0], symbolic=1) for eqn in found) >= CPU.fused_outer_entries
     return found if is_large else set()
 
 
@@ -272,7 +270,7 @@ def _is_read_in_a_fused_loop(graph: Graph, dot: Contraction) -> bool:
     is_scaled = any(name_of(step) in ELEMENTWISE - {"convert_element_type"} for step in steps)
     is_reshaped = len(rows.free) > 1 and compat.aval(rows.value).dtype.itemsize < 4
     is_fast = fuses_any or (xla_cpu.FUSES_A_PLAIN_TURNED_WEIGHT and not (is_scaled or is_slice))
-    is_fast &= entries(rows.value, symbolic=1) < FUSED_DEPTH and not is_reshaped
+    is_fast &= entries(rows.value, symbolic=1) < CPU.fused_depth and not is_reshaped
     return is_fast or entries(weight.value, symbolic=1) > HUGE_ENTRIES
 
 

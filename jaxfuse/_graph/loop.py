@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Dim, aval
 from jaxfuse._base.options import Options
-from jaxfuse._base.sequences import inserted, with_item
+from jaxfuse._base.sequences import inserted
 from jaxfuse._graph.bodies import Body, bodies_of
 from jaxfuse._graph.builder import Builder, is_on_device, shape
 from jaxfuse._graph.graph import Fact, Graph, within
@@ -40,7 +40,7 @@ def is_plain_scan(eqn: JaxprEqn) -> bool:
     )
 
 
-def add_scan(
+def add_loop(
     outer: Graph,
     like: JaxprEqn,
     body: Graph,
@@ -49,21 +49,43 @@ def add_scan(
     xs: Mapping[Var, Atom],
     **params: Any,
 ) -> Sequence[Var]:
-    """The results of a new scan. Each mapping gives some of the body's inputs their operands."""
+    """The results of a new loop of the kind of `like`, whose condition a `while` keeps.
+
+    Each mapping gives some of the body's inputs their operands.
+    """
+    operands, own = _operands_and_params(like, body, consts, initial, xs)
+    params = like.params | own | params
+    stored = (
+        compat.with_leading_axes(aval(x), (params["length"],)) for x in body.outputs[len(initial) :]
+    )
+    results = [Var(value) for value in (*map(aval, initial), *stored)]
+    effects = body.effects if like.primitive is lax.scan_p else body.effects | like.effects
+    operands = list(map(outer.current, operands))
+    return outer.add(like.replace(operands, results, params=params, effects=effects))
+
+
+def _operands_and_params(
+    like: JaxprEqn,
+    body: Graph,
+    consts: Mapping[Var, Atom],
+    initial: Mapping[Var, Atom],
+    xs: Mapping[Var, Atom],
+) -> tuple[list[Atom], dict[str, Any]]:
+    """Unused constants and slices are dropped. A `while` may get more carries, after its own."""
     body.settle()
     consts, xs = ({x: a for x, a in own.items() if body.users.get(x)} for own in (consts, xs))
     body.inputs = [*consts, *initial, *xs]
-    params = like.params | scan_params(body, len(consts), len(initial)) | params
-    steps = (params["length"],)
-    stored = (compat.with_leading_axes(aval(x), steps) for x in body.outputs[len(initial) :])
-    results = [Var(value) for value in (*map(aval, initial), *stored)]
-    operands = [outer.current(a) for own in (consts, initial, xs) for a in own.values()]
-    return outer.add(like.replace(operands, results, params=params, effects=body.effects))
-
-
-def scan_params(body: Graph, consts: int, carried: int) -> dict[str, Any]:
-    xs, ys = len(body.inputs) - consts - carried, len(body.outputs) - carried
-    return compat.scan_arity(consts, carried, xs, ys) | {"jaxpr": body.to_jaxpr()}
+    operands = [*consts.values(), *initial.values(), *xs.values()]
+    if like.primitive is lax.scan_p:
+        counts = len(consts), len(initial), len(xs), len(body.outputs) - len(initial)
+        return operands, compat.scan_arity(*counts) | {"jaxpr": body.to_jaxpr()}
+    condition, its_consts = like.params["cond_jaxpr"], like.params["cond_nconsts"]
+    test = compat.opened(condition)
+    if added := [Var(x.aval) for x in list(initial)[len(test.invars) - its_consts :]]:
+        inputs = [*test.invars, *added]
+        condition = compat.rebuilt(condition, inputs, test.outvars, test.eqns, test.effects)
+    params = {"cond_jaxpr": condition, "body_jaxpr": body.to_jaxpr(), "body_nconsts": len(consts)}
+    return [*like.invars[:its_consts], *operands], params
 
 
 @dataclass(eq=False)
@@ -93,14 +115,12 @@ class Loop:
         self.ys = list(eqn.outvars[len(carried) :])
         # Values of the body that are offered for every step. The loop stores those that get used.
         self.histories: dict[Var, Atom] = {}
-        # If a rule has put other equations in its place, those of them that have bodies.
-        self.successors: Sequence[JaxprEqn] | None = None
 
     @staticmethod
     def opened(outer: Graph, eqn: JaxprEqn, options: Options) -> "Loop":
-        """To make other scans from. Its body stays as written, since nothing is known of it."""
+        """To make other loops from. Its body stays as written, since nothing is known of it."""
         outer.refresh(eqn)
-        (opened,) = bodies_of(eqn)
+        opened = bodies_of(eqn)[-1]
         body = Loader(options).as_written(opened.jaxpr)
         return Loop(outer, eqn, opened, body, recomputes=False)
 
@@ -135,8 +155,7 @@ class Loop:
         """Whatever rewrites have added to the constants is done once, before the loop."""
         added = (eqn for eqn in self.work_on_constants() if eqn not in self._as_loaded)
         results = [var for eqn in added for var in eqn.outvars]
-        for inner, value in zip(results, self.before_loop(results)):
-            self.feed(inner, value, sliced=False)
+        self.move_out(dict(zip(results, self.before_loop(results))))
 
     def moved_out(self, eqn: JaxprEqn) -> JaxprEqn:
         return within(self.eqn, eqn)
@@ -151,14 +170,39 @@ class Loop:
         self.outer.replay(map(self.moved_out, self.body.ancestors(values)), outside)
         return [outside[x] if isinstance(x, Var) else x for x in map(self.body.current, values)]
 
-    def feed(self, inner: Var, value: Atom, sliced: bool) -> None:
-        """Hand the body `value`, or one slice of it for each step, in place of `inner`."""
-        fact = Fact(None, self.body.reuse_of([inner]) if not sliced else 1, self.body.spec(inner))
+    def move_out(self, replacements: Mapping[Var, Atom]) -> None:
+        """Use values that are made outside, in place of some of the body's or of the loop's."""
+        results = {*self.ys, *(carry.final for carry in self.carries)} & replacements.keys()
+        for old, new in replacements.items():
+            self.body.changed = True
+            if old in results:
+                self.outer.redirect({old: new})
+            else:
+                self._feed(old, new)
+        if results:
+            self._drop(results)
+
+    def _feed(self, inner: Var, value: Atom) -> None:
+        """If `value` has one more axis, each step gets a slice of it."""
+        is_sliced = len(shape(value)) > len(shape(inner))
+        fact = Fact(None, 1 if is_sliced else self.body.reuse_of([inner]), self.body.spec(inner))
         var = self.body.new_input(inner.aval, fact)
-        (self.xs if sliced else self.consts)[var] = value
+        (self.xs if is_sliced else self.consts)[var] = value
         self.body.redirect({inner: var})
         self.outer.keep([value])
-        self.body.changed = True
+
+    def _drop(self, results: Collection[Var]) -> None:
+        """Stop computing these, and store each history that has been put to use instead."""
+        outputs = dict(zip([*(carry.final for carry in self.carries), *self.ys], self.body.outputs))
+        if self.is_scan:
+            self.carries = [carry for carry in self.carries if carry.final not in results]
+        # A carry of a `while` keeps its place, which the condition counts on.
+        carried = [x.inner if x.final in results else outputs[x.final] for x in self.carries]
+        stored = {y: outputs[y] for y in self.ys if y not in results}
+        for var in [var for var in self.histories if self.outer.is_wanted(var)]:
+            stored[var], self.outer.definition[var] = self.histories.pop(var), self.eqn
+        self.ys = list(stored)
+        self.body.set_outputs([*carried, *stored.values()])
 
     def for_all_steps(self, inner: Atom) -> Var:
         """A variable, not yet defined, for the values that `inner` takes."""
@@ -193,21 +237,6 @@ class Loop:
                 ]
         return None
 
-    def store_histories(self) -> None:
-        """Add an output for each history that an accepted rewrite has put to use."""
-        for var in [var for var in self.histories if self.outer.is_wanted(var)]:
-            self.ys.append(var)
-            self.body.set_outputs([*self.body.outputs, self.histories.pop(var)])
-            self.outer.definition[var] = self.eqn
-        self.body.changed = True
-
-    def drop(self, carry: Carry) -> None:
-        """Remove a carry whose result is now computed outside."""
-        index = self.carries.index(carry)
-        del self.carries[index]
-        self.body.set_outputs(with_item(self.body.outputs, index))
-        self.store_histories()
-
     def add_carry(self, initial: Atom, value: Atom, final: Var) -> None:
         """So that `final` is what `value` was in the last step."""
         count, outputs = len(self.carries), self.body.outputs
@@ -217,38 +246,9 @@ class Loop:
         self.outer.definition[final] = self.eqn
         self.body.changed = True
 
-    def hand_on(self, carry: Carry) -> None:
-        """Stop computing a carry. It keeps its place, which a `while`'s condition counts on."""
-        self.body.set_outputs(with_item(self.body.outputs, self.carries.index(carry), carry.inner))
-        self.body.changed = True
-
-    def drop_outputs(self, ys: Collection[Var]) -> None:
-        """Remove stored outputs that are now computed outside."""
-        count, outputs = len(self.carries), self.body.outputs
-        kept = {y: x for y, x in zip(self.ys, outputs[count:]) if y not in ys}
-        self.ys = list(kept)
-        self.body.set_outputs([*outputs[:count], *kept.values()])
-        self.store_histories()
-
-    def close(self, condition: Any = None) -> None:
-        """Put the body back into its equation. A `while` also needs its condition."""
-        self.body.settle()
-        consts, xs = (
-            {inner: atom for inner, atom in inputs.items() if inner in self.body.users}
-            for inputs in (self.consts, self.xs)
-        )
-        self.body.inputs = [*consts, *(carry.inner for carry in self.carries), *xs]
-        operands = [*consts.values(), *(carry.initial for carry in self.carries), *xs.values()]
-        if self.is_scan:
-            params = scan_params(self.body, len(consts), len(self.carries))
-        else:
-            operands = [*self.eqn.invars[: self.eqn.params["cond_nconsts"]], *operands]
-            test = compat.opened(condition)
-            known = len(test.invars) - self.eqn.params["cond_nconsts"]
-            if added := [Var(carry.inner.aval) for carry in self.carries[known:]]:
-                inputs = [*test.invars, *added]
-                condition = compat.rebuilt(condition, inputs, test.outvars, test.eqns, test.effects)
-            params = {"cond_jaxpr": condition, "body_jaxpr": self.body.to_jaxpr()}
-            params["body_nconsts"] = len(consts)
+    def close(self) -> None:
+        """Put the body back into its equation."""
+        parts = self.body, self.consts, self.initial, self.xs
+        operands, params = _operands_and_params(self.eqn, *parts)
         self.outer.substitute(self.eqn, operands, **params)
         self.outer.adopt_results(self.eqn, [*(carry.final for carry in self.carries), *self.ys])

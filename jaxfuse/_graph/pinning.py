@@ -53,8 +53,7 @@ def written_precision(dot: JaxprEqn) -> object:
 
 def _has_no_matrices(eqn: JaxprEqn) -> bool:
     op = Contraction.of(eqn)
-    lhs = op.operands[0]
-    return op.has_a_vector or all(size == 1 for size in lhs.sizes(lhs.summed))
+    return op.has_a_vector or op.is_outer_product
 
 
 def crop_first(graph: Graph, eqn: JaxprEqn) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import Atom, aval, name_of, xla_cpu
+from jaxfuse._base.platforms import CPU
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
@@ -14,8 +15,6 @@ from jaxfuse._graph.primitives import JOINS, VIEWS
 # What may lie between a stored weight and its dot: casts, scales, zero points and views.
 _STEPS = ("convert_element_type", "mul", "div", "sub", "add", *VIEWS, *JOINS)
 _MOST_STEPS = 8
-# With more, XLA:CPU's kernel for bfloat16 loses to float32 if it has to turn its weight.
-_MOST_TURNED_ROWS = 16
 
 
 def way_back(graph: Graph, value: Atom) -> tuple[Atom, list[JaxprEqn]]:
@@ -48,7 +47,9 @@ def is_turned_before_the_loop(graph: Graph, eqn: JaxprEqn | None) -> bool:
 
     A dot that took the transpose over would repack the weight at every step.
     """
-    if eqn is None or name_of(eqn) != "transpose" or not 1 < graph.reuse_of(eqn.invars) < math.inf:
+    if eqn is None or name_of(eqn) != "transpose":
+        return False
+    if graph.reuse_of(eqn.invars) <= 1 or graph.is_packed(eqn.invars):
         return False
     (weight,) = eqn.outvars
     dots = (x for x in graph.users.get(weight, ()) if x and name_of(x) == "dot_general")
@@ -61,4 +62,4 @@ def _is_slow_to_turn(op: Contraction) -> bool:
     if not has_bfloat16_kernel(op, has_one_row=False):
         return not rows.is_vector
     count = math.prod(rows.sizes(rows.free))
-    return not isinstance(count, int) or count > _MOST_TURNED_ROWS
+    return not isinstance(count, int) or count > CPU.turned_bfloat16_rows

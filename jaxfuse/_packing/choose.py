@@ -19,7 +19,9 @@ from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
 from jaxfuse._choose.planner import Planner
 from jaxfuse._engine.optimise import report_on
 from jaxfuse._engine.program import Outcome
-from jaxfuse._engine.racing import race
+from jaxfuse._engine.racing import verdicts
+from jaxfuse._engine.racing.made_up import Entrant
+from jaxfuse._engine.racing.verdicts import Verdict
 from jaxfuse._engine.rewrite import rewrite
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.load import is_restacking
@@ -59,19 +61,19 @@ def choose_packs(
     return [names.named(pack) for own in apart for pack in own], report
 
 
-def _verdict(found: Captured, leaves: Sequence[Leaf]) -> race.Verdict:
+def _verdict(found: Captured, leaves: Sequence[Leaf]) -> Verdict:
     """The worth of a layout depends on the processor, so packed and unpacked models race."""
     if found.options.forced or disabled():
-        return race.Verdict(ESTIMATED, "")
-    if cause := race.obstacle(found.program.low, found.options, found.setting):
-        return race.untimed(cause)
+        return Verdict(ESTIMATED, "")
+    if cause := verdicts.obstacle(found.program.low, found.options, found.setting):
+        return verdicts.untimed(cause)
     if jax.process_count() > 1 and found.setting.devices == 1:
-        return race.untimed("the clocks of a job's processes might disagree")
+        return verdicts.untimed("the clocks of a job's processes might disagree")
     part, own = parts.small_enough(found, leaves)
     if part is not found and not _weights(part, own):
-        return race.untimed("it is too large to copy")
+        return verdicts.untimed("it is too large to copy")
 
-    def packed(is_bold: bool) -> race.Entrant:
+    def packed(is_bold: bool) -> Entrant:
         return _entrant(part, own, _choose(part, own, {}, is_bold)[0])
 
     entrants = {
@@ -82,7 +84,7 @@ def _verdict(found: Captured, leaves: Sequence[Leaf]) -> race.Verdict:
     # The example may be shapes alone, of a call whose results would not fit this machine.
     most_bytes = 2 * parts.MOST_BYTES
     program, options, setting = part.program.low, part.options, part.setting
-    verdict = race.verdict(program, options, setting, entrants, "pack", most_bytes=most_bytes)
+    verdict = verdicts.reached(program, options, setting, entrants, "pack", most_bytes=most_bytes)
     if part is found:
         return verdict
     share = f"{len(own)} of its {len(leaves)} arrays"
@@ -97,7 +99,7 @@ def _choose(
     # Work on the weights that may move is free.
     free = {i for i in weights if leaves[i - first].path not in left}
     facts = enumerate(found.setting.facts)
-    facts = tuple(dataclasses.replace(x, reuse=math.inf) if i in free else x for i, x in facts)
+    facts = tuple(x.packed() if i in free else x for i, x in facts)
     setting = dataclasses.replace(found.setting, facts=facts)
     rules = frozenset() if disabled() else found.options.rules & RULES
     options = dataclasses.replace(found.options, rules=rules)
@@ -206,7 +208,7 @@ def _why_left(uses: set[Use]) -> str:
     return "No join or other order is expected to be faster."
 
 
-def _entrant(found: Captured, leaves: Sequence[Leaf], packs: Sequence[Pack]) -> race.Entrant:
+def _entrant(found: Captured, leaves: Sequence[Leaf], packs: Sequence[Pack]) -> Entrant:
     """The program that `apply` would run with these packs."""
     source, setting, first = found.program.low.source, found.setting, found.first_argument
     place = {leaf.path: first + index for index, leaf in enumerate(leaves)}
@@ -236,4 +238,4 @@ def _entrant(found: Captured, leaves: Sequence[Leaf], packs: Sequence[Pack]) -> 
     jaxpr = rewrite(jaxpr, setting, Planner(found.options, setting.platforms[0]))
     # A name records how its weights are arranged.
     moved = [names.named(pack).name for pack in packs if not pack.is_unchanged]
-    return race.Entrant(jaxpr, setting, moved, jit(packed))
+    return Entrant(jaxpr, setting, moved, jit(packed))

@@ -1,7 +1,7 @@
 """Arrays whose axes have names, for forms that must not depend on the order of axes."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,15 +63,18 @@ class Named:
         return Named(lax.broadcast_in_dim(own.array, sizes, places), tuple(names))
 
     def padded(self, name: Name, low: int, high: int, holes: int = 0) -> "Named":
-        """With zeros. A negative count crops."""
-        axis, size = self.axis(name), self.size(name)
-        if not holes and min(low, high) < 0 < size + min(low, 0) + min(high, 0):
-            kept = self.taken(name, range(max(-low, 0), size + min(high, 0)))
-            return kept.padded(name, max(low, 0), max(high, 0))
-        if not (low or high or holes):
+        return self.padded_along({name: (low, high, holes)})
+
+    def padded_along(self, edges: Mapping[Name, tuple[int, int, int]]) -> "Named":
+        """With zeros before, after and between the entries. A negative count crops."""
+        for name, (low, high, holes) in edges.items():
+            if not holes and min(low, high) < 0 < self.size(name) + min(low, 0) + min(high, 0):
+                kept = self.taken(name, range(max(-low, 0), self.size(name) + min(high, 0)))
+                return kept.padded_along({**edges, name: (max(low, 0), max(high, 0), 0)})
+        if not any(map(any, edges.values())):
             return self
-        edges = with_item([(0, 0, 0)] * len(self.names), axis, (low, high, holes))
-        return self.holding(lax.pad(self.array, self.array.dtype.type(0), edges))
+        config = [edges.get(name, (0, 0, 0)) for name in self.names]
+        return self.holding(lax.pad(self.array, self.array.dtype.type(0), config))
 
     def taken(self, name: Name, places: range) -> "Named":
         if places.step < 0 and len(places) > 1:

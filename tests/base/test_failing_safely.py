@@ -21,7 +21,7 @@ AROUND = {
     "vmap": lambda fn: lambda x, *ws: jax.vmap(fn, (0, None, None))(x[:, None], *ws),
 }
 PARTS = {
-    "a rule": (Planner, "choose"),
+    "a rule": (Planner, "decide"),
     "tracing": (compat, "reading_rules"),
     "lowering": (compat, "lower_in_place"),
 }

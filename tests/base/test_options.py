@@ -2,6 +2,8 @@
 
 import itertools
 
+import jax
+import jax.numpy as jnp
 import jaxfuse
 import numpy as np
 import pytest
@@ -93,3 +95,19 @@ def test_made_ranges_tile_every_size_from_low(low, span, step, base):
 def test_ranges_that_cannot_be_made_are_refused(make):
     with pytest.raises(ValueError):
         make()
+
+
+def test_without_leaves_out_only_the_rules_that_it_names():
+    def fn(key, x, w):
+        return jax.random.normal(key, (256, 256)), x @ w.T
+
+    def rules(**options):
+        args = jax.random.key(0), jnp.ones((8, 512)), jnp.ones((512, 512))
+        groups = jaxfuse.explain(jaxfuse.combine_parallel(fn, **options), *args).groups
+        return {group.rule for group in groups if group.merged}
+
+    assert rules() == rules(without=[]) == {"threefry", "layout"}
+    assert rules(without=["threefry"]) == rules(without="threefry") == {"layout"}
+    assert rules(rules=["threefry", "shared"], without=["shared"]) == {"threefry"}
+    with pytest.raises(ValueError, match=r"each of without must be one of .*got 'treefry'"):
+        jaxfuse.enable(without=["treefry"])

@@ -8,7 +8,7 @@ from checks import assert_same, count_in_loops, random
 from counting import count_lowered, dots_in
 from flax import linen as nn
 from jax import lax
-from jaxfuse._choose import prices
+from jaxfuse._base import platforms
 
 
 def shapes(*sizes):
@@ -46,15 +46,20 @@ def test_a_bidirectional_lstm_of_two_layers_is_hoisted(batch, steps, width):
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 def test_the_estimate_of_a_join_is_the_one_in_the_manual(platform):
-    m, k, n, price = 512, 256, 16, prices.prices_for(platform)
+    m, k, n, price = 512, 256, 16, platforms.named(platform).prices
 
     def dot(n):
-        arithmetic = price.multiplication * m * k * n + price.write * m * n
+        arithmetic = price.multiplications * m * k * n + price.writes * m * n
         if platform == "cpu":
-            return arithmetic + 2 * price.launch + 3 * price.read * k * n
-        return arithmetic + 1.5 * price.launch + price.read * (m * k + k * n)
+            return arithmetic + 2 * price.launches + 3 * price.reads * k * n
+        return arithmetic + 1.5 * price.launches + price.reads * (m * k + k * n)
 
-    joined = price.launch + price.copy * k * 3 * n + dot(3 * n) + price.elementwise * m * 3 * n
+    joined = (
+        price.launches
+        + (price.reads + price.writes) * k * 3 * n
+        + dot(3 * n)
+        + price.elementwise * m * 3 * n
+    )
     seen = []
     fn = jaxfuse.combine_parallel(
         lambda x, ws: [x @ w for w in ws], platform=platform, policy=seen.append, rules="shared"

@@ -70,6 +70,13 @@ def test_the_jits_of_libraries_are_decorated_and_timed(run):
     assert done.stderr.count("12 as written, 1 after") == steps and "script.py:5" in done.stderr
 
 
+def test_without_leaves_a_rule_out(run):
+    script = "import jax\nprint(jax.jit(lambda k: jax.random.bits(k, (2**16,)))(jax.random.key(0)))"
+    ours, left_out = run(script), run(script, "--without", "threefry,hoist", "script.py")
+    assert ours.stdout == left_out.stdout
+    assert "random bits" in ours.stderr and "random bits" not in left_out.stderr
+
+
 def test_keras_fits_to_the_same_losses(run):
     ours = run(KERAS)
     assert ours.stdout == run(KERAS, command=()).stdout != ""
@@ -200,6 +207,7 @@ print(weight())
         (["other.py"], "there is no script 'other.py'"),
         (["--policy", "fast", "script.py"], "invalid choice"),
         (["--rules", "shared,fuse", "script.py"], "got 'fuse'"),
+        (["--without", "fuse", "script.py"], "argument --without"),
         (["-m", "other.train"], "there is no module 'other.train'"),
         (["-m"], "give the name of a module"),
         (["--calls", "0", "script.py"], "at least 1"),

@@ -11,7 +11,7 @@ import pytest
 from checks import assert_same, random
 from jax import lax
 from jaxfuse._base import timing
-from jaxfuse._rules.cpu import tiny
+from jaxfuse._rules.cpu import short
 
 ROWS, MATRIX = random((50_000, 3), (3, 3))
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Its rule is for a CPU.")
@@ -27,10 +27,10 @@ def comparing():
 @pytest.fixture
 def plant(monkeypatch):
     """It has "tiny" pass its result through a mistake."""
-    right = tiny._products
+    right = short._written_out
 
     def plant(mistake):
-        monkeypatch.setattr(tiny, "_products", lambda *x, **own: mistake(right(*x, **own)))
+        monkeypatch.setattr(short, "_written_out", lambda *x, **own: mistake(right(*x, **own)))
 
     return plant
 

@@ -18,7 +18,7 @@ from checks import assert_same, random
 from counting import count_dots
 from jax import lax
 from jaxfuse._base import timing
-from jaxfuse._engine.racing import race, results, tuning_cache
+from jaxfuse._engine.racing import made_up, results, tuning_cache
 from jaxfuse._graph.builder import Builder
 
 
@@ -91,8 +91,8 @@ def test_three_programs_are_compiled_and_the_winner_is_stored_with_its_evidence(
     def fn(sure, unsure):
         return project(*sure), project(*unsure)
 
-    compiled, jit = [], race.jit
-    monkeypatch.setattr(race, "jit", lambda fn: compiled.append(fn) or jit(fn))
+    compiled, jit = [], made_up.jit
+    monkeypatch.setattr(made_up, "jit", lambda fn: compiled.append(fn) or jit(fn))
     assert count_dots(measured(fn), narrow_heads(), project_args()) == 2
     assert (len(compiled), clock.races) == (3, 1)
     entry = json.loads(*map(Path.read_text, entries()))
@@ -127,23 +127,29 @@ def test_a_program_that_gives_other_results_cannot_win(clock, monkeypatch):
 
 ONES = np.ones(1000, np.float32)
 RESULTS = {
-    "rounding": (ONES, ONES * 1.004, True),
+    "rounding": (ONES, ONES * (1 + 1e-6), True),
     "a NaN in both": (ONES * np.nan, ONES * np.nan, True),
-    "a few at a threshold": (ONES, ONES * (np.arange(1000) > 2), True),
-    "a token": (np.arange(3), np.arange(3)[::-1], True),
-    "a factor": (ONES, ONES * 1.1, False),
+    "a factor": (ONES, ONES * 1.01, False),
     "a new NaN": (ONES, ONES * np.nan, False),
+    "other integers": (np.arange(3), np.ones(3, int), False),
 }
 
 
 @pytest.mark.parametrize("name", RESULTS)
 def test_which_results_agree(name):
     expected, found, agree = RESULTS[name]
-    assert results.agree([expected], [found], jax.make_jaxpr(jnp.sin)(1.0).jaxpr) == agree
+    jaxpr, inputs = jax.make_jaxpr(jnp.sin)(1.0).jaxpr, [np.float32(1)]
+    checks = results.checked(jaxpr, inputs, lambda _: [expected], [expected], {"ours": [found]})
+    assert checks["ours"].differs != agree
 
 
-def test_the_integers_of_a_program_without_floats_must_be_equal():
-    assert not results.agree([np.arange(3)], [np.ones(3, int)], jax.make_jaxpr(jnp.abs)(1).jaxpr)
+def test_made_up_inputs_may_move_an_argmax(clock, monkeypatch):
+    def tokens(*args):
+        return [jnp.argmax(y) for y in project(*args)]
+
+    split = Builder.split
+    monkeypatch.setattr(Builder, "split", lambda *args: split(*args)[::-1])
+    assert count_dots(measured(tokens), *narrow_heads()) == 1
 
 
 def test_with_no_time_the_estimate_stands(clock):

@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc):
 
 
 def test_a_neighbour_keeps_the_promises(neighbour, record_property):
-    record_property("rule", neighbour.example.rule.module)
+    record_property("rule", f"{neighbour.example.rule.name} in {neighbour.example.rule.module}")
     record_property("outcome", tried(neighbour, FIRST))
     # Thousands of programs would use up the process's memory maps.
     if random.Random(str(neighbour)).random() < 0.02:

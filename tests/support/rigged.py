@@ -8,29 +8,16 @@ import re
 from unittest import mock
 
 import jaxfuse
-from jaxfuse._base import timing
+from jaxfuse._base import platforms, timing
+from jaxfuse._choose.compiling import CompileBudget
 from jaxfuse._choose.estimate import Estimator
 from jaxfuse._choose.memory.budget import MemoryBudget
 from jaxfuse._choose.policy import Answer, Policy
 from jaxfuse._rules.algebra import contract
 from jaxfuse._rules.cpu import complex as complex_rule
-from jaxfuse._rules.cpu import (
-    flatten,
-    layout,
-    narrow,
-    pieces,
-    pooling,
-    short,
-    slices,
-    swap,
-    threefry,
-    tiny,
-    turn,
-    widening,
-)
-from jaxfuse._rules.cpu.convolutions import paths
+from jaxfuse._rules.cpu import narrow, orient, pieces, short, slices, widening
+from jaxfuse._rules.cpu.convolutions import choice
 from jaxfuse._rules.loops import blocks, in_step, last
-from jaxfuse._rules.merge import shared
 from jaxfuse._transform.decorating import wrappers
 
 
@@ -70,7 +57,7 @@ def every_merge_wins():
     """Only dots take time, on any platform, and an export needs no unmerged form for huge sizes."""
     with (
         mock.patch.object(Estimator, "_contraction", lambda *_: 1e3),
-        mock.patch.object(shared, "DOT_MERGER_BYTES", 0),
+        mock.patch.dict(vars(platforms.GPU), joined_dot_bytes=0),
         mock.patch.object(MemoryBudget, "spent", {}),
         mock.patch.object(timing, "rounds", _rounds),
     ):
@@ -83,29 +70,32 @@ def every_rewrite_wins():
     patches = [
         mock.patch.object(Policy, "by_estimate", lambda *_: Answer(True, "It is rigged.")),
         mock.patch.object(MemoryBudget, "has_room_for", lambda *_: False),
-        mock.patch.multiple(blocks, LEAST_STEPS=2, CPU_BLOCK_BYTES=400),
-        mock.patch.multiple(complex_rule, COPY=2),
-        mock.patch.multiple(contract, LEAST_ENTRIES=8, LEAST_SAVING=0.25),
-        mock.patch.multiple(flatten, LEAST_ENTRIES=8),
-        mock.patch.multiple(in_step, FUSED_ENTRIES=0),
+        mock.patch.object(CompileBudget, "_fits", lambda *_: True),
+        mock.patch.dict(vars(platforms.CPU), block_bytes=400),
+        mock.patch.multiple(blocks, LEAST_STEPS=2),
         mock.patch.multiple(last, LEAST_ENTRIES=1),
-        mock.patch.multiple(paths, LEAST_MULTIPLICATIONS=200),
-        mock.patch.multiple(pooling, LEAST_ENTRIES=1),
-        mock.patch.multiple(short, LEAST_ENTRIES=16, TILE=2),
-        mock.patch.multiple(threefry, LEAST_ENTRIES=1),
-        mock.patch.multiple(layout, LEAST_ENTRIES=1, LEAST_RATIO=1.1, LEAST_USES=2, TILE=2),
-        mock.patch.multiple(narrow, THREADED_ENTRIES=1, CACHE_BYTES=0, TILE=math.inf),
+        mock.patch.multiple(orient, WEIGHT_RATIO=1.1, LEAST_USES=2),
         mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=1024),
         mock.patch.multiple(slices, LEAST_LAYER_ENTRIES=1, LEAST_RATIO=0),
-        mock.patch.multiple(swap, LEAST_ENTRIES=1, TILE=1),
-        mock.patch.multiple(tiny, LEAST_ROWS=8),
-        mock.patch.multiple(turn, LEAST_ENTRIES=1),
-        mock.patch.multiple(widening, LEAST_ENTRIES=1),
+        believing(choice, least_products=200),
+        believing(complex_rule, least_products=8),
+        believing(contract, least_products=8),
+        believing(in_step, fused_matrix_entries=0),
+        believing(narrow, threaded_entries=1, cache_bytes=0, tile=math.inf),
+        believing(orient, cached_entries=1, threaded_entries=1, tile=2),
+        believing(short, least_products=16, cached_entries=8),
+        believing(slices, cached_entries=1),
+        believing(widening, cached_entries=1),
     ]
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
         yield
+
+
+def believing(module, **facts):
+    """One file of the rules gets another record of the CPU."""
+    return mock.patch.object(module, "CPU", dataclasses.replace(platforms.CPU, **facts))
 
 
 def _rounds(calls, agree=None):

@@ -108,14 +108,11 @@ def test_an_unmeasured_platform_gets_only_sure_merges():
     assert report.dots_after == 3 and "XLA joins these itself" in report.groups[0].reason
 
 
-def test_a_cure_is_shown_with_no_estimate():
-    def fn(x, w, heads):
-        return x @ w.T, project(*heads) if heads else None
-
-    x, w = random((8, 512), (512, 512))
-    report = jaxfuse.explain(fn, x, w, None)
-    assert report.groups[0].estimate is None and "speed-up" not in str(report)
-    assert "speed-up: over" in str(jaxfuse.explain(fn, x, w, shapes(1024, 512, 2, 2, 2)))
+def test_a_faster_form_of_one_operation_has_an_estimate_too():
+    report = jaxfuse.explain(lambda x, w: x @ w.T, *random((8, 512), (512, 512)))
+    (group,) = report.groups
+    assert group.rule == "layout" and group.estimate > 1 and group.saving > 0
+    assert f"speed-up: roughly {report.estimate:.1f}x" in str(report)
 
 
 def test_names_from_users_code_stay_text():

@@ -1,7 +1,7 @@
 """Reading, building and running jaxprs."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -152,17 +152,18 @@ def count_eqns(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool]) -> int:
     return count(opened(jaxpr))
 
 
-def contains(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool]) -> bool:
-    """Whether an equation matches, at any depth."""
+def all_eqns(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """At any depth. A body that is called from several places comes once."""
     pending, seen = [opened(jaxpr)], set()
     while pending:
-        eqns = pending.pop().eqns
-        if any(map(matches, eqns)):
-            return True
+        yield from (eqns := pending.pop().eqns)
         bodies = {body for eqn in eqns for body in core.jaxprs_in_params(eqn.params)} - seen
         seen |= bodies
         pending += bodies
-    return False
+
+
+def contains(jaxpr: Jaxpr, matches: Callable[[JaxprEqn], bool]) -> bool:
+    return any(map(matches, all_eqns(jaxpr)))
 
 
 def with_leading_axes(value: Any, sizes: Shape, dropped: int = 0) -> Any:

@@ -10,6 +10,10 @@ from jaxfuse._base.reports.groups import Group, PackedWeight
 MOST_LINES, MOST_ROWS = 50, 10
 
 
+class FailureNote(str):
+    """A note that says that jaxfuse itself has failed."""
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What the transform does to one function. It prints as a summary of at most 50 lines.

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 from jaxfuse._base.compat import Atom, Dim, aval, name_of
+from jaxfuse._base.platforms import CPU, Platform
 from jaxfuse._base.reports import display
 from jaxfuse._choose.memory.lifetimes import Lifetimes, Span
 from jaxfuse._choose.memory.worst_case import WorstCase, bytes_touched, unpacked_bytes
-from jaxfuse._choose.prices import FRESH_BYTES, Prices
-from jaxfuse._choose.proposal import Offer
+from jaxfuse._choose.offer import Offer
 from jaxfuse._choose.sizes import Sizes
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import LIGHT
@@ -32,8 +32,10 @@ Ledger = dict[tuple[Graph, Symbols, bool], np.ndarray]
 class MemoryBudget:
     """With `assumes_the_worst`, a rewrite is charged the most that it could need, not our guess."""
 
-    def __init__(self, size: Sizes, prices: Prices, share: float, assumes_the_worst: bool) -> None:
-        self._size, self._fresh_byte, self.share = size, prices.fresh_byte, share
+    def __init__(
+        self, size: Sizes, platform: Platform, share: float, assumes_the_worst: bool
+    ) -> None:
+        self._size, self._fresh_byte, self.share = size, platform.prices.fresh_bytes, share
         self._lifetimes, self._worst = Lifetimes(), WorstCase() if assumes_the_worst else None
         self._ledger: Ledger = {}
         self._spent: Bytes = defaultdict(float)
@@ -55,7 +57,7 @@ class MemoryBudget:
 
     def reserve(self, offer: Offer, saving: float | None) -> str | None:
         """Take what an offer needs, or say why not. A `saving` must pay for fresh memory."""
-        if offer.proposal.is_reserved:
+        if offer.match.is_reserved:
             return None
         guessed = self._lifetimes.spans(offer)
         charged = self._worst.spans(offer, guessed) if self._worst else guessed
@@ -87,7 +89,7 @@ class MemoryBudget:
     def _fresh(self, spent: Bytes, more: float = 0) -> float:
         """The bytes that the system would map afresh at every call."""
         held = total(self.peak, self._size) + total(spent, self._size) + more
-        return held * (held > FRESH_BYTES)
+        return held * (held > CPU.fresh_bytes)
 
     @property
     def spent(self) -> Bytes:

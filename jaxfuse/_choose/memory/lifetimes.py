@@ -1,4 +1,4 @@
-"""Which arrays a proposal adds or frees, and when, read from the graph.
+"""Which arrays an offer adds or frees, and when, read from the graph.
 
 Time is counted in levels: the dots, loops and calls on the longest path to an equation. XLA:CPU
 runs an equation as soon as it can, so all that is at one level may be in memory at once.
@@ -12,16 +12,14 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of, xla_cpu
-from jaxfuse._choose.prices import TILE
-from jaxfuse._choose.proposal import Offer, Proposal
+from jaxfuse._base.platforms import CPU
+from jaxfuse._choose.offer import Offer
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CONTRACTIONS, CUTS, ELEMENTWISE, JOINS, LIGHT, REDUCTIONS
 from jaxfuse._graph.weights import way_back
 
-# XLA:CPU computes in types of at least this many bytes.
-WORKING_BYTES = 4
 _RENAMING = ("reshape", "squeeze", "optimization_barrier", "stored")
 
 
@@ -52,15 +50,15 @@ class Lifetimes:
         return self._levels[eqn]
 
     def spans(self, offer: Offer) -> list[Span]:
-        graph, members, proposal, added = offer.graph, offer.members, offer.proposal, offer.added
-        home, loop = offer.home, proposal.loop.eqn if proposal.loop else None
+        graph, members, added = offer.graph, offer.members, offer.added
+        home, loop = offer.home, offer.loop.eqn if offer.loop else None
         needed_until: dict[Atom, int] = defaultdict(int)
         stored: set[Atom] = set()
         spans: list[Span] = []
         returned: set[Atom] = set()
         # A loop waits for all that is made for it, so that is held at once, however it is chained.
         fed_at = sys.maxsize
-        for old, new in proposal.replacements.items():
+        for old, new in offer.replacements.items():
             if not isinstance(new, Var):
                 continue
             if old in graph.definition:
@@ -79,8 +77,8 @@ class Lifetimes:
                     spans.append(Span(graph, new, width_of(new), made, made))
             needed_until[new] = max(needed_until[new], until)
 
-        dropped = (x for eqn in members for x in eqn.outvars if x not in proposal.replacements)
-        for old in () if proposal.loop else dropped:
+        dropped = (x for eqn in members for x in eqn.outvars if x not in offer.replacements)
+        for old in () if offer.loop else dropped:
             spans += self._freed(graph, old, is_cut=False)
 
         as_before = {x for eqn in members for x in eqn.invars if isinstance(x, Var)}
@@ -88,7 +86,7 @@ class Lifetimes:
             level, name = self.level(graph, eqn), name_of(eqn)
             until = max(level, *(needed_until.pop(var, 0) for var in eqn.outvars))
             # What is made of packed weights alone is made by `pack`.
-            is_packed = graph.reuse_of(eqn.invars) == math.inf
+            is_packed = graph.is_packed(eqn.invars)
             if name not in _RENAMING and not is_packed:
                 own = [
                     v for v in eqn.outvars if (_stores(eqn) or v in stored) and v not in returned
@@ -99,14 +97,14 @@ class Lifetimes:
             for x in (x for x in eqn.invars if isinstance(x, Var)):
                 is_read_once = _stores(eqn) and name not in _RENAMING
                 needed_until[x] = max(needed_until[x], level if is_read_once else until)
-                if name not in LIGHT or (proposal.loop and name in REDUCTIONS):
+                if name not in LIGHT or (offer.loop and name in REDUCTIONS):
                     stored.add(_renamed(graph, x))
             for x in Contraction.of(eqn).operands if name in CONTRACTIONS else ():
                 if isinstance(x.value, Var) and x.value not in as_before and _is_copied(graph, x):
                     made = self.level(graph, graph.producer(x.value))
                     spans.append(Span(graph, x.value, width_of(x.value), made, level))
-        spans += () if proposal.loop else self._no_longer_fused(graph, members, added)
-        return [*spans, *self._kept_longer(graph, members, proposal, needed_until)]
+        spans += () if offer.loop else self._no_longer_fused(graph, members, added)
+        return [*spans, *self._kept_longer(offer, needed_until)]
 
     def _no_longer_fused(
         self, graph: Graph, members: Sequence[JaxprEqn], added: Sequence[JaxprEqn]
@@ -127,12 +125,11 @@ class Lifetimes:
                     first, last = self.level(graph, maker), self.level(graph, eqn)
                     yield Span(graph, x, width_of(x), first, last)
 
-    def _kept_longer(
-        self, graph: Graph, members: Sequence[JaxprEqn], proposal: Proposal, until: dict[Atom, int]
-    ) -> Iterator[Span]:
+    def _kept_longer(self, offer: Offer, until: dict[Atom, int]) -> Iterator[Span]:
         """Values that exist already, and those that a loop must now store at every step."""
+        graph, members = offer.graph, offer.members
         read_at: dict[Atom, int] = defaultdict(int)
-        for eqn in () if proposal.loop else members:
+        for eqn in () if offer.loop else members:
             for x in (x for x in eqn.invars if isinstance(x, Var)):
                 read_at[x] = max(read_at[x], self.level(graph, eqn))
         for x, last in until.items():
@@ -142,8 +139,8 @@ class Lifetimes:
                 )
                 if before and last > before:
                     yield Span(graph, x, aval(x).dtype.itemsize, before + 1, last)
-            elif proposal.loop and x in proposal.loop.histories:
-                level = self.level(graph, proposal.loop.eqn)
+            elif offer.loop and x in offer.loop.histories:
+                level = self.level(graph, offer.loop.eqn)
                 yield Span(graph, x, width_of(x), level, max(level + 1, last))
 
     def _freed(self, graph: Graph, old: Var, is_cut: bool) -> list[Span]:
@@ -171,11 +168,11 @@ def _is_thin(eqn: JaxprEqn) -> bool:
     """Whether it is a dot with too few rows or columns for XLA's library kernels."""
     operands = Contraction.of(eqn).operands if name_of(eqn) == "dot_general" else ()
     sides = (math.prod(x.sizes(x.free)) for x in operands)
-    return any(isinstance(side, int) and side < TILE for side in sides)
+    return any(isinstance(side, int) and side < CPU.tile for side in sides)
 
 
 def width_of(value: Atom) -> int:
-    return max(aval(value).dtype.itemsize, WORKING_BYTES)
+    return max(aval(value).dtype.itemsize, CPU.working_bytes)
 
 
 def _renamed(graph: Graph, value: Atom) -> Atom:
@@ -190,6 +187,6 @@ def _is_piece(graph: Graph, value: Atom) -> bool:
 
 def _is_copied(graph: Graph, operand: Operand) -> bool:
     """Whether XLA makes a copy of an operand: a wider one, or one with its axes sorted by role."""
-    if graph.reuse_of([operand.value]) == math.inf:
+    if graph.is_packed([operand.value]):
         return False
-    return aval(operand.value).dtype.itemsize < WORKING_BYTES or not operand.is_in_order
+    return aval(operand.value).dtype.itemsize < CPU.working_bytes or not operand.is_in_order

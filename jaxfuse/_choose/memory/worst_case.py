@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
-from jaxfuse._choose.memory.lifetimes import WORKING_BYTES, Span, width_of
-from jaxfuse._choose.proposal import Offer
+from jaxfuse._base.platforms import CPU
+from jaxfuse._choose.memory.lifetimes import Span, width_of
+from jaxfuse._choose.offer import Offer
 from jaxfuse._choose.sizes import Sizes
 from jaxfuse._graph.builder import entries
 from jaxfuse._graph.contraction import Contraction
@@ -85,8 +86,8 @@ class WorstCase:
 
 
 def _only_renames(eqn: JaxprEqn) -> bool:
-    is_plain = not (eqn.params.get("sharding") or eqn.params.get("dimensions"))
-    return name_of(eqn) == "reshape" and is_plain and isinstance(eqn.invars[0], Var)
+    is_bare = not (eqn.params.get("sharding") or eqn.params.get("dimensions"))
+    return name_of(eqn) == "reshape" and is_bare and isinstance(eqn.invars[0], Var)
 
 
 def _most_bytes(x: Atom) -> int:
@@ -99,7 +100,7 @@ def _may_be_large(x: Atom) -> bool:
 
 def _is_read_in_place(graph: Graph, eqn: JaxprEqn, x: Atom) -> bool:
     """An input needs no memory, unless it is widened or turned."""
-    if graph.producer(x) or aval(x).dtype.itemsize < WORKING_BYTES:
+    if graph.producer(x) or aval(x).dtype.itemsize < CPU.working_bytes:
         return False
     if not is_contraction(eqn):
         return True

@@ -1,5 +1,7 @@
-"""A heat is one real call in a race. It tells the lowering which program to make, and learns from
-it what the others are."""
+"""How a watched call and the lowering that it causes speak to each other, through a `Heat`.
+
+The call says which of a race's programs is to be made. The lowering says what the others are.
+"""
 
 import contextlib
 import contextvars
@@ -10,14 +12,16 @@ from jaxfuse._base.options import Options
 from jaxfuse._base.reports.report import Report
 from jaxfuse._base.steps import ESTIMATED, WRITTEN
 from jaxfuse._engine.program import Program
-from jaxfuse._engine.racing import race, tuning_cache
+from jaxfuse._engine.racing import tuning_cache, verdicts
+from jaxfuse._engine.racing.made_up import Entrant
+from jaxfuse._engine.racing.verdicts import Verdict
 from jaxfuse._engine.rewrite import Setting
 
 
 @dataclass
 class Heat:
     options: Options
-    # Otherwise it only listens.
+    # If not, the lowering chooses its program as usual, and only leaves its report here.
     is_racing: bool = False
     # With None, the lowering chooses the favourite.
     entrant: str | None = None
@@ -29,22 +33,22 @@ class Heat:
     lowerings: int = 0
 
     def verdict(
-        self, program: Program, setting: Setting, entrants: Mapping[str, Callable[[], race.Entrant]]
-    ) -> race.Verdict | None:
+        self, program: Program, setting: Setting, entrants: Mapping[str, Callable[[], Entrant]]
+    ) -> Verdict | None:
         """None if the calls are not to decide."""
         if self.entrant:
-            return race.Verdict(self.entrant, "")
-        self.obstacle = race.obstacle_to_real_calls(self.options, setting)
+            return Verdict(self.entrant, "")
+        self.obstacle = verdicts.obstacle_to_real_calls(self.options, setting)
         if self.obstacle:
             return None
         self.entrant, racing = ESTIMATED, list(entrants)
         if self.options.policy == "measure":
             self.key = tuning_cache.key_for(program, self.options, setting, "call", *entrants)
-            if stored := race.stored(program, self.key, entrants):
+            if stored := verdicts.stored(program, self.key, entrants):
                 self.key, self.entrant = None, stored.winner
                 racing = [self.entrant, *[WRITTEN] * self.options.compares]
         self.programs = {name: entrants[name]().rewrites for name in racing}
-        return race.Verdict(self.entrant, "")
+        return Verdict(self.entrant, "")
 
 
 _current: contextvars.ContextVar[Heat | None] = contextvars.ContextVar("jaxfuse_heat", default=None)

@@ -1,12 +1,14 @@
-"""Whether two programs in a race have computed the same thing.
+"""Whether a rewritten program and the plain one agree, on the same inputs.
 
-This catches a wrong program, not a loss of digits: inputs are made up, and a loop may amplify
-rounding.
+They agree if no result differs by more than a small share: of itself, or of its change from an
+input that it updates. Some programs enlarge any rounding, as Adam does where a gradient is nearly
+zero. So a larger difference is weighed against the one that the plain program itself shows, once
+its inputs are moved by that share.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,16 +16,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Jaxpr, aval
+from jaxfuse._base.compat import Jaxpr, aval, name_of
+from jaxfuse._base.steps import Check
+from jaxfuse._engine.racing import trial
 
+# Of each array, in a sample.
 MOST_ENTRIES = 2**16
-# Of a result's largest entry. One that is itself this small beside the others may be all rounding.
-TOLERANCE = 0.05
-# A few entries may fall on the other side of a threshold.
-OUTLIERS = 0.01
+# Times the effect of moving the inputs, which is itself a matter of chance.
+MARGIN = 4
+# A difference that moving the inputs explains is mentioned from this share of all floats. It is
+# also what a program is allowed if its inputs cannot be moved.
+NOTABLE_SHARE = 0.01
+# The entries by which a result is paired with the input that it updates.
+GLANCE = 64
+Samples = list[np.ndarray]
 
 
-def samples(results: Sequence[jax.Array]) -> list[np.ndarray]:
+def samples(results: Sequence[Any]) -> Samples:
     """On the host, so that the device is free for the next program."""
 
     def sample(x: Any) -> np.ndarray:
@@ -34,29 +43,98 @@ def samples(results: Sequence[jax.Array]) -> list[np.ndarray]:
         step = next(n for n in steps if math.gcd(n, x.size) == 1)
         return np.asarray(whole).ravel()[::step].copy()
 
-    arrays = (x for x in results if isinstance(x, jax.Array | np.ndarray | np.generic))
-    plain = (jax.random.key_data(x) if _is_key(x) else x for x in arrays)
+    arrays: Any = (x for x in results if isinstance(x, jax.Array | np.ndarray | np.generic))
+    plain = (
+        jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+        for x in arrays
+    )
     return [sample(x) for x in plain if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
 
 
-def agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], source: Jaxpr) -> bool:
-    """Integers count only in a program without floats, whose rounding may move an `argmax`."""
-    if not compat.contains(source, lambda eqn: any(_is_float(aval(x)) for x in eqn.outvars)):
-        return all(map(np.array_equal, expected, found))
-    pairs = [
-        (a.astype(complex), b.astype(complex)) for a, b in zip(expected, found) if _is_float(a)
-    ]
-    pairs = [(a[np.isfinite(a)], b[np.isfinite(a)]) for a, b in pairs]
-    sizes = [np.abs(a).max(initial=0) for a, _ in pairs]
-    least = TOLERANCE * max(sizes, default=0)
-    with np.errstate(all="ignore"):
-        far = (~(np.abs(a - b) <= TOLERANCE * max(n, least)) for (a, b), n in zip(pairs, sizes))
-        return all(own.sum() <= OUTLIERS * own.size for own in far)
+@np.errstate(all="ignore")
+def checked(
+    jaxpr: Jaxpr,
+    arrays: Sequence[Any],
+    plain: Callable[[Sequence[Any]], Samples],
+    expected: Samples,
+    found: Mapping[str, Samples],
+) -> dict[str, Check]:
+    """The finding for each rewritten program. `plain` has given `expected` on these `arrays`."""
+    # On other inputs, a `while_loop` might never end.
+    may_move = any(map(is_float, arrays)) and not trial.has_while(jaxpr)
+    amplifies = compat.contains(jaxpr, lambda eqn: name_of(eqn) in ("scan", "random_bits"))
+    share, inputs = _share_for(jaxpr), samples(arrays)
+    updated = [_updated_input(x, inputs) for x in expected]
+    changes = _changes(expected, updated, inputs)
+    are_floats = np.array(list(map(is_float, expected)), bool)
+    errors = {name: _distances(expected, x) for name, x in found.items()}
+    allowed = (share if may_move else max(share, NOTABLE_SHARE)) * _norms(changes) * are_floats
+    allowed += MARGIN * _norms(list(map(_last_digits, expected)))
+    if may_move and not all((own <= allowed).all() for own in errors.values()):
+        others = [_moved(x, share) if is_float(x) else x for x in arrays]
+        moved = _changes(plain(others), updated, samples(others))
+        # A move may leave a function's domain, which says nothing of its rounding.
+        allowed = np.maximum(allowed, MARGIN * _norms([b - a for a, b in zip(changes, moved)]))
+    notable = max(NOTABLE_SHARE, share) * _norms(expected)[are_floats].sum()
+
+    def finding(own: np.ndarray) -> Check:
+        if not (own <= allowed).all():
+            return Check.WRONG if may_move and not amplifies else Check.UNCLEAR
+        return Check.AMPLIFIED if own[are_floats].sum() > notable else Check.SAME
+
+    return {name: finding(own) for name, own in errors.items()}
 
 
-def _is_key(value: Any) -> bool:
-    return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
-def _is_float(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+def float_types(jaxpr: Jaxpr) -> set[np.dtype]:
+    """Those that a program computes in."""
+    made = (aval(x) for eqn in compat.all_eqns(jaxpr) for x in eqn.outvars)
+    return {x.dtype for x in made if hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)}
+
+
+def _moved(x: Any, share: float) -> Any:
+    return x * (trial.noise(x.shape, x.dtype, 0, 1, share) if np.ndim(x) else 1 + share)
+
+
+def _updated_input(result: np.ndarray, inputs: Samples) -> int | None:
+    """The place of the nearest input of its type, if that is nearer than zero is."""
+    alike = [i for i, x in enumerate(inputs) if (x.size, x.dtype) == (result.size, result.dtype)]
+    gaps = _distances([result[:GLANCE]] * len(alike), [inputs[i][:GLANCE] for i in alike])
+    is_near = alike and is_float(result) and gaps.min() < _norms([result[:GLANCE]])[0]
+    return alike[gaps.argmin()] if is_near else None
+
+
+def _changes(found: Samples, updated: Sequence[int | None], inputs: Samples) -> Samples:
+    return [_wide(x) - (0 if i is None else _wide(inputs[i])) for x, i in zip(found, updated)]
+
+
+def _last_digits(x: np.ndarray) -> np.ndarray:
+    return _wide(x) * (float(jnp.finfo(x.dtype).eps) if is_float(x) else 0)
+
+
+def _distances(expected: Samples, found: Samples) -> np.ndarray:
+    """Where a finite value is expected. Any other in its place is infinitely far."""
+    pairs = zip(map(_wide, expected), map(_wide, found))
+    norms = [np.linalg.norm((a - b)[np.isfinite(a)]) for a, b in pairs]
+    return np.nan_to_num(norms, nan=np.inf, posinf=np.inf)
+
+
+def _norms(arrays: Samples) -> np.ndarray:
+    """Of their finite entries."""
+    return np.array([np.linalg.norm(x[np.isfinite(x)]) for x in map(_wide, arrays)])
+
+
+def _wide(x: np.ndarray) -> np.ndarray:
+    return x.astype(complex if np.iscomplexobj(x) else float)
+
+
+def _share_for(jaxpr: Jaxpr) -> float:
+    """Two thirds of the digits of the coarsest type that the program computes in."""
+    types: set[Any] = {x for x in float_types(jaxpr) if x.itemsize > 1}
+    # An accelerator rounds the operands of a float32 product.
+    rounded = {"cpu": (), "gpu": [jnp.float16]}.get(jax.default_backend(), [jnp.bfloat16])
+    types.update(rounded if np.dtype("float32") in types else ())
+    return max((float(jnp.finfo(x).eps) for x in types), default=0.0) ** (2 / 3)

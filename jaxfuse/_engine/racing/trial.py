@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.extend.core.primitives import jit_p
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Jaxpr, Spec
+from jaxfuse._base.compat import Jaxpr, Shape, Spec
 from jaxfuse._base.jitted import jit
 from jaxfuse._base.options import Options
 from jaxfuse._base.timing import Clock
@@ -51,6 +51,11 @@ def obstacle(program: Program, options: Options, setting: Setting) -> str | None
     if is_foreign(source):
         return FOREIGN
     return compiling_obstacle(program, setting) if is_at_hand(options, setting) else ELSEWHERE
+
+
+def obstacle_to_a_second_run(jaxpr: Jaxpr) -> str | None:
+    """Why a call must not run twice, even on its own arguments."""
+    return "it has effects" if jaxpr.effects else FOREIGN if is_foreign(jaxpr) else None
 
 
 def needs_real_inputs(jaxpr: Jaxpr) -> bool:
@@ -162,11 +167,12 @@ def _is_unbounded(eqn: JaxprEqn) -> bool:
     return compat.name_of(eqn) == "while" and _BOUNDED_SCOPE not in str(eqn.source_info.name_stack)
 
 
-def noise(shape: Sequence[int], dtype: Any, seed: int = 0) -> Any:
-    """Small random floats, and zeros, which are safe as indices, for every other type."""
+def noise(shape: Shape, dtype: Any, seed: int = 0, middle: float = 0, reach: float = 0.05) -> Any:
+    """Random floats near `middle`, and zeros, which are safe as indices, for every other type."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         return jnp.zeros(shape, dtype)
-    return np.resize(np.random.default_rng(seed).uniform(-0.05, 0.05, 4099).astype(dtype), shape)
+    drawn = middle + np.random.default_rng(seed).uniform(-reach, reach, 4099)
+    return np.resize(drawn.astype(dtype), shape)
 
 
 def inputs_for(jaxpr: Jaxpr, setting: Setting) -> list[jax.Array]:
@@ -198,14 +204,9 @@ def stand_ins_for(jaxpr: Jaxpr, setting: Setting) -> list[jax.ShapeDtypeStruct]:
 
 def _devices(jaxpr: Jaxpr, setting: Setting) -> list[Any]:
     """In the order of the mesh that is set, or that the program names. JAX allows no other."""
-    meshes = [jax.sharding.get_mesh()]
-
-    def note_meshes(eqn: JaxprEqn) -> bool:
-        values = jax.tree.leaves([x for x in eqn.params.values() if not isinstance(x, dict)])
-        meshes.extend(getattr(x, "mesh", x) for x in values)
-        return False
-
-    compat.contains(jaxpr, note_meshes)
+    params = (x for eqn in compat.all_eqns(jaxpr) for x in eqn.params.values())
+    values = jax.tree.leaves([x for x in params if not isinstance(x, dict)])
+    meshes = [jax.sharding.get_mesh(), *(getattr(x, "mesh", x) for x in values)]
     concrete = (x for x in meshes if isinstance(x, jax.sharding.Mesh) and not x.empty)
     return next(
         (list(x.devices.flat) for x in concrete if x.size >= setting.devices), jax.devices()

@@ -1,4 +1,4 @@
-"""The guard for any rewrite that moves brackets: where it cannot vouch, the written form runs.
+"""The guards for any rewrite that moves brackets: where it cannot vouch, the written form runs.
 
 Rounding costs a sum a share of the size of its terms. The written brackets may cancel first, and
 exactly, so we can count on no more error there than that of their last sum. The new form is kept if
@@ -17,11 +17,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxfuse._rules.cpu.confining import always
 
 # The new terms may be this many times the size of the written ones, which costs three bits.
 MOST_GROWTH = 8
 # Of each size, for a row or a column. With fewer, chance would hide a loss, or show a false one.
-SAMPLES = 8
+SAMPLES = 16
 # The factors are compiled into the program, since making them is slow, and repeat after this prime.
 PERIOD = 32_749
 
@@ -41,10 +42,8 @@ class Moved(NamedTuple):
     sides: Sequence[Sequence[int]]
 
 
-def guarded(
-    moved: Moved, x: jax.Array, sizes: Sequence[int], as_written: Callable[[], jax.Array]
-) -> jax.Array:
-    """The result, which has these `sizes`."""
+def with_sizes(moved: Moved, x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    """The result, which has these `sizes`; the size of its written terms; and that of its own."""
     count = -(-SAMPLES // min(math.prod(sizes[axis] for axis in side) for side in moved.sides))
     probes = _probes(x, max(2, count))
     middles = moved.inner(probes)
@@ -55,44 +54,58 @@ def guarded(
         # The base's own terms are at most the written ones and these together.
         terms = lax.max(terms, _mean_size(sums[:1]))
         sums = lax.add(moved.base(_probes(x, count)), sums[:count])
-    written = _mean_size(sums)
+    return [lax.index_in_dim(sums, 0, keepdims=False), _mean_size(sums), terms]
+
+
+def keeps_its_digits(
+    written: jax.Array,
+    terms: jax.Array,
+    sides: Sequence[Sequence[int]],
+    operands: Sequence[jax.Array],
+) -> jax.Array:
+    """From the sizes that `with_sizes` gives. A missing value alone does not trip it."""
+    is_missing = jnp.isnan(written)
+    written, terms = (jnp.where(is_missing, 0, x) for x in (written, terms))
     room = lax.sub(lax.mul(written, lax.full_like(written, MOST_GROWTH)), terms)
-    sides = moved.sides if all(moved.sides) else [()]
-    checks = [_has_room(room, side) for side in sides]
-    if all(moved.sides):
-        longer = max(sides, key=lambda side: math.prod(sizes[axis] for axis in side))
+    checks = [_has_room(room, side) for side in (sides if all(sides) else [()])]
+    if all(sides):
+        longer = max(sides, key=lambda side: math.prod(room.shape[axis] for axis in side))
         checks.append(_has_few_losses(written, terms, longer))
-    is_sound = functools.reduce(lax.bitwise_and, checks)
-    result = lax.index_in_dim(sums, 0, keepdims=False)
-    return lax.cond(is_sound, lambda: result, as_written)
+
+    def cannot_overflow() -> jax.Array:
+        """Then each NaN is an operand's, and any brackets would give it in the same places."""
+        largest = (jnp.fmax(jnp.abs(x), 1).max() * x.size for x in operands)
+        return functools.reduce(lax.mul, largest) < jnp.finfo(terms.dtype).max / SAMPLES**3
+
+    checks.append(lax.cond(is_missing.any(), cannot_overflow, lambda: True))
+    return functools.reduce(lax.bitwise_and, checks)
 
 
-def within_range(
-    factors: Sequence[jax.Array],
-    terms: int,
-    is_intact: jax.Array | bool,
-    reordered: Callable[[Sequence[jax.Array]], jax.Array],
-    as_written: Callable[[], jax.Array],
+def can_be_scaled(factors: Sequence[jax.Array], terms: int) -> jax.Array:
+    """Whether they are small enough for `scaled`."""
+    growth = functools.reduce(lax.mul, (jnp.abs(x).max(initial=1) for x in factors))
+    return growth <= 2.0 ** _spare_bits(factors, terms)
+
+
+def scaled(
+    factors: Sequence[jax.Array], terms: int, reordered: Callable[[Sequence[jax.Array]], jax.Array]
 ) -> jax.Array:
     """For a sum that had no brackets to cancel in. Its `terms`, and so its rounding, stay the same.
 
     But a product in another order may overflow, or underflow and then be enlarged. So all factors
     but one are scaled up, by a power of two that is more than the others can enlarge anything. A
-    product then underflows only if the whole term does. Unless the factors are small enough for
-    that, and `is_intact`, the written form runs.
+    product then underflows only if the whole term does.
     """
-    bits = (jnp.finfo(factors[0].dtype).maxexp - 2 - terms.bit_length()) // len(factors)
-    growth = functools.reduce(lax.mul, (jnp.abs(x).max(initial=1) for x in factors))
-    fits = (growth <= 2.0**bits) & is_intact
+    bits = _spare_bits(factors, terms)
+    smallest, *_, largest = sorted(range(len(factors)), key=lambda place: factors[place].size)
     # Not a constant, which XLA would move to the end of a product.
-    scale = jnp.where(fits, 2.0**bits, 1).astype(growth.dtype)
-    largest = max(range(len(factors)), key=lambda place: factors[place].size)
+    scale = jnp.where(always(factors[smallest]), 2.0**bits, 1).astype(factors[0].dtype)
+    own = [x if place == largest else x * scale for place, x in enumerate(factors)]
+    return reordered(own) * 2.0 ** (-bits * (len(factors) - 1))
 
-    def scaled() -> jax.Array:
-        own = [x if place == largest else x * scale for place, x in enumerate(factors)]
-        return reordered(own) * 2.0 ** (-bits * (len(factors) - 1))
 
-    return lax.cond(fits, scaled, as_written)
+def _spare_bits(factors: Sequence[jax.Array], terms: int) -> int:
+    return (jnp.finfo(factors[0].dtype).maxexp - 2 - terms.bit_length()) // len(factors)
 
 
 def _probes(x: jax.Array, count: int) -> jax.Array:
@@ -143,7 +156,7 @@ def _has_few_losses(written: jax.Array, terms: jax.Array, axes: Sequence[int]) -
     """
     is_lost = lax.gt(terms, lax.mul(written, lax.full_like(written, MOST_GROWTH**2)))
     counts = lax.reduce_sum(lax.convert_element_type(is_lost, np.int32), axes)
-    most = math.prod(written.shape[axis] for axis in axes) // SAMPLES + SAMPLES // 2
+    most = math.prod(written.shape[axis] for axis in axes) // MOST_GROWTH + MOST_GROWTH // 2
     return lax.reduce_and(lax.le(counts, np.int32(most)), range(counts.ndim))
 
 

@@ -1,7 +1,4 @@
-"""A sum of products over named indices, and the cheapest program for it.
-
-Work is counted in the multiplications of a large dot.
-"""
+"""A sum of products over named indices, and the cheapest program for it."""
 
 import functools
 import math
@@ -15,7 +12,7 @@ import numpy as np
 import opt_einsum
 from jax import lax
 from jax.extend.core import Primitive
-from jaxfuse._choose.prices import COPY, FUSED, TILE
+from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._graph.builder import at_least_float32
 from jaxfuse._rules.algebra import bins
 from jaxfuse._rules.named import Named, contracted
@@ -96,12 +93,14 @@ def size_of(labels: Collection[Label]) -> int:
     return math.prod(label.size for label in set(labels))
 
 
-def product_work(left: Collection[Label], right: Collection[Label], kept: Collection[Label]) -> int:
+def product_work(
+    left: Collection[Label], right: Collection[Label], kept: Collection[Label]
+) -> Work:
     """A dot reaches its full rate only with enough rows, columns and depth."""
     left, right = set(left), set(right)
     sides = left - right, right - left, left & right - set(kept)
-    is_dense = min(map(size_of, sides)) >= TILE and (left ^ right) <= set(kept)
-    return size_of(left | right) * (1 if is_dense else FUSED)
+    is_dense = min(map(size_of, sides)) >= CPU.tile and (left ^ right) <= set(kept)
+    return (Work(multiplications=1) if is_dense else Work(fused_products=1)) * size_of(left | right)
 
 
 class Step(NamedTuple):
@@ -160,26 +159,28 @@ def is_reciprocal(factor: Factor) -> bool:
     )
 
 
-def work(factor: Factor) -> int:
+def work(factor: Factor) -> Work:
     match factor:
         case Given():
-            return COPY * size_of(factor.labels) * (len(set(factor.labels)) < len(factor.labels))
+            is_diagonal = len(set(factor.labels)) < len(factor.labels)
+            return Work(gathered=size_of(factor.labels) * is_diagonal)
         case Mapped():
-            return FUSED * size_of(labels_of(factor)) + sum(map(work, factor.operands))
+            return sum(map(work, factor.operands), Work(fused_products=size_of(labels_of(factor))))
         case Rows():
-            return FUSED * size_of(labels_of(factor))
+            return Work(fused_products=size_of(labels_of(factor)))
     steps = list(_steps(factor))
-    total = sum(map(work, factor.factors)) + COPY * sum(size_of(s.kept) for s in steps[:-1])
+    total = sum(map(work, factor.factors), Work(gathered=sum(size_of(s.kept) for s in steps[:-1])))
     for step in steps:
         left, right = (*step.operands, set())[:2]
         if moves_brackets(factor):
-            total += FUSED * (size_of(left) + size_of(right))
+            total += Work(fused_products=size_of(left) + size_of(right))
             left, right = left & (right | step.kept), right & (left | step.kept)
         total += product_work(left, right, step.kept)
     for hot in factor.one_hots:
         read = (own for own in map(labels_of, factor.factors) if hot.label in own)
         rows = sum(size_of({*own, *labels_of(hot.ids)} - {hot.label}) for own in read)
-        total += COPY * (rows + 2 * size_of(steps[-1].kept) * (hot.label not in factor.summed))
+        scattered = 2 * size_of(steps[-1].kept) * (hot.label not in factor.summed)
+        total += Work(gathered=rows + scattered)
     return total
 
 

@@ -9,23 +9,26 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
-from jaxfuse._graph.contraction import Contraction, Operand, contractions
+from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.splice import can_splice
 
+OPERATIONS, TAKES_ANY_OPERANDS = ["dot_general"], True
 # How often the average row must be looked up.
 LEAST_REPEATS = 2
 
 
-def apply(graph: Graph, planner: Planner) -> None:
-    for op in contractions(graph) if graph.of_kind(["gather"]) else ():
-        graph.refresh(op.eqn)
-        if op.is_dot and any(
-            _lookup(graph, part) for part in _parts(graph, Contraction.of(op.eqn))
-        ):
-            planner.rewrite(graph, "gather", [op.eqn], functools.partial(_propose, graph))
+def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
+    if not graph.producer(rows := eqn.invars[0], "gather", "concatenate"):
+        return None
+    parts = _parts(graph, op) if (op := Contraction.of(eqn)).mergeable else ()
+    if not (lookups := [lookup for part in parts if (lookup := _lookup(graph, part))]):
+        return None
+    read_once = [lookup for lookup in lookups if graph.sole_user(lookup.outvars[0])]
+    removed = [graph.source(rows), *read_once] if graph.sole_user(rows) else []
+    return Match(functools.partial(_looked_up_afterwards, graph, op, parts), also_removed=removed)
 
 
 def _parts(graph: Graph, op: Contraction) -> Sequence[Atom]:
@@ -35,12 +38,12 @@ def _parts(graph: Graph, op: Contraction) -> Sequence[Atom]:
     if rows.batch or rows.summed != (last,) or len(matrix.free) != 1:
         return ()
     dtype = aval(op.result).dtype
-    is_plain = can_splice(graph, [matrix.value]) and op.eqn.params["out_sharding"] is None
-    is_plain = is_plain and can_splice(graph, [rows.value, op.result], whole=(-1,))
+    is_whole = can_splice(graph, [matrix.value]) and op.eqn.params["out_sharding"] is None
+    is_whole = is_whole and can_splice(graph, [rows.value, op.result], whole=(-1,))
     # A weight's gradient would still need the rows, and all their memory.
     users = graph.users.get(rows.value, ()) if isinstance(rows.value, Var) else ()
     is_dropped = all(_multiplies_rows(user, rows) for user in users)
-    if not (is_plain and is_dropped and jnp.issubdtype(dtype, jnp.floating)):
+    if not (is_whole and is_dropped and jnp.issubdtype(dtype, jnp.floating)):
         return ()
     join = graph.producer(rows.value, "concatenate")
     # The products of the parts are added in the type of the result.
@@ -69,13 +72,10 @@ def _lookup(graph: Graph, part: Atom) -> JaxprEqn | None:
     return eqn if keeps_fill and math.prod(lookups) >= LEAST_REPEATS * count else None
 
 
-def _propose(graph: Graph, members: Sequence[JaxprEqn]) -> Proposal:
-    op, build = Contraction.of(members[0]), Builder(graph, members[0])
-    (rows, matrix), parts = op.operands, _parts(graph, op)
+def _looked_up_afterwards(graph: Graph, op: Contraction, parts: Sequence[Atom]) -> Replacements:
+    build, (rows, matrix) = Builder(graph, op.eqn), op.operands
     widths = [shape(part)[-1] for part in parts]
     blocks = build.split(matrix.value, widths, matrix.summed[0]) if parts[1:] else [matrix.value]
-    is_dropped = graph.sole_user(rows.value) is not None
-    removed = [graph.source(rows.value)] if is_dropped and parts[1:] else []
     products = []
     for part, block in zip(parts, map(matrix.holding, blocks)):
         if (lookup := _lookup(graph, part)) is None:
@@ -84,6 +84,4 @@ def _propose(graph: Graph, members: Sequence[JaxprEqn]) -> Proposal:
         table = op.emit(build, Operand(lookup.invars[0], (), (1,), (0,)), block)
         params = lookup.params | {"slice_sizes": (1, shape(table)[1])}
         products.append(build.emit(lookup.primitive, table, lookup.invars[1], **params))
-        removed += [lookup] if is_dropped and graph.sole_user(part) else []
-    total = functools.reduce(functools.partial(build.apply, lax.add), products)
-    return Proposal({op.result: total}, removed)
+    return {op.result: functools.reduce(functools.partial(build.apply, lax.add), products)}

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, aval, name_of
-from jaxfuse._choose.prices import COPY, FUSED
+from jaxfuse._base.platforms import Work
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
@@ -44,7 +44,7 @@ class Reading(NamedTuple):
     operands: list[Atom]
     # Of the result, in its order.
     labels: formula.Labels
-    work_as_written: int
+    work_as_written: Work
 
 
 class Reader:
@@ -53,7 +53,7 @@ class Reader:
         self.result = [fresh(size, is_kept=True) for size in shape(root.outvars[0])]
         self.summed: list[Index] = []
         self.operands = self._operands(root, self.result, self.summed)
-        self.identities, self._left, self._work = 0, MOST_OPERATIONS, 0
+        self.identities, self._left, self._work = 0, MOST_OPERATIONS, Work()
         self._written_out: Index | None = None
         self._labels: dict[Index, Label] = {}
 
@@ -68,7 +68,9 @@ class Reader:
         for (x, _), own in zip(self.operands, self._sides(self.operands, not written_out)):
             nodes += own
             is_made = len(own) != 1 or own[0].content is not x
-            self._work += COPY * entries(x) * (is_made and name_of(self.root) == "dot_general")
+            self._work += Work(
+                gathered=entries(x) * (is_made and name_of(self.root) == "dot_general")
+            )
         return self._frozen(nodes)
 
     def _sides(self, operands: Sequence[tuple[Atom, Axes]], is_open: bool) -> list[list[Node]]:
@@ -80,11 +82,14 @@ class Reader:
             found[0] = self._factors(*operands[0], is_open)
         return found
 
-    def _work_of(self, eqn: JaxprEqn) -> int:
+    def _work_of(self, eqn: JaxprEqn) -> Work:
         if name_of(eqn) != "dot_general":
-            return FUSED * entries(eqn.invars[0] if name_of(eqn) != "gather" else eqn.outvars[0])
+            read = eqn.invars[0] if name_of(eqn) != "gather" else eqn.outvars[0]
+            return Work(fused_products=entries(read))
         op = Contraction.of(eqn)
-        return op.multiplications * (FUSED if op.has_a_vector else 1)
+        return Work(
+            **{"fused_products" if op.has_a_vector else "multiplications": op.multiplications}
+        )
 
     def _operands(self, eqn: JaxprEqn, axes: Axes, summed: list[Index]) -> list[tuple[Atom, Axes]]:
         """Of a dot, a sum or a diagonal. Its new indices are added to `summed`."""
@@ -165,7 +170,7 @@ class Reader:
                 return _if_smaller(self._product(operands, aval(value).dtype), value)
             if not (is_diagonal and is_alone):
                 return None
-            self._work += self._work_of(eqn) + COPY * entries(value)
+            self._work += self._work_of(eqn) + Work(gathered=entries(value))
             children = [self._one(*operand) for operand in operands]
             inside = {x for child in children for x in indices.resolved(child.indices)}
             kept = [x for x in flat(axes) if x in inside]
@@ -183,7 +188,7 @@ class Reader:
                 return None
         node = _mapped(eqn.primitive, eqn.params, [aval(x).dtype for x in eqn.invars], children)
         is_repeatable = is_written_out and name in ARITHMETIC
-        self._work += FUSED * entries(value) * is_diagonal
+        self._work += Work(fused_products=entries(value) * is_diagonal)
         is_smaller = extent(node.indices) < extent(flat(axes))
         return [node] if is_wanted or is_repeatable or is_smaller else None
 

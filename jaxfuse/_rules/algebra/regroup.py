@@ -3,7 +3,6 @@
 Other brackets make other intermediate values, so the product runs under the guard of `brackets`.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,15 +13,16 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
-from jaxfuse._graph.builder import Builder, shape
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.match import Form, Guard, Match
 from jaxfuse._graph.pinning import written_precision
 from jaxfuse._graph.sharding import axis_labels
-from jaxfuse._graph.splice import can_splice, splice
+from jaxfuse._graph.splice import can_splice
 from jaxfuse._rules.algebra import brackets
 
+OPERATIONS = ["dot_general"]
 # Axes with the same number correspond.
 Labels = tuple[int, ...]
 # Only a large saving in multiplications is worth a check and a second form in the program.
@@ -41,8 +41,12 @@ class Chain(NamedTuple):
     # Of `second . other`.
     middle: Labels
     result: Labels
-    # Of the written bracket, and of the dot that takes it in.
-    precisions: tuple[Any, Any]
+
+    @property
+    def sides(self) -> list[list[int]]:
+        """The axes of the result that run along a row, and those that run along a column."""
+        axes = range(len(self.result))
+        return [[a for a in axes if self.result[a] not in own] for own in (self.other, self.inner)]
 
 
 class Product(NamedTuple):
@@ -55,25 +59,33 @@ class Product(NamedTuple):
     base: Atom | None = None
 
 
-def apply(graph: Graph, planner: Planner) -> None:
-    gone: set[JaxprEqn] = set()
-    for dot in graph.of_kind(["dot_general"]):
-        product = _follow(graph, dot)
-        users = [
-            user for user in graph.users[product.value] if user and name_of(user) == "dot_general"
-        ]
-        members = [dot, *users]
-        if len(set(users)) < len(graph.users[product.value]) or not gone.isdisjoint(members):
-            continue
-        if not all(_is_plain(graph, each, like=dot) for each in members):
-            continue
-        forms = [min(_forms(graph, product, user), key=lambda form: form[0]) for user in users]
-        replaced = members if product.base is None else [dot]
-        written = sum(Contraction.of(eqn).multiplications for eqn in replaced)
-        if LEAST_SAVING * sum(cost for cost, *_ in forms) <= written:
-            propose = functools.partial(_propose, graph, product, forms)
-            if planner.rewrite(graph, "regroup", members, propose):
-                gone.update(members)
+def match(graph: Graph, dot: JaxprEqn, planner: Planner) -> Match | None:
+    product = _follow(graph, dot)
+    users = [x for x in graph.users[product.value] if x and name_of(x) == "dot_general"]
+    members = [dot, *users]
+    if len(set(users)) < len(graph.users[product.value]):
+        return None
+    if not all(_is_alike(graph, each, like=dot) for each in members):
+        return None
+    orders = [min(_orders(graph, product, user), key=lambda order: order[0]) for user in users]
+    replaced = members if product.base is None else [dot]
+    written = sum(Contraction.of(eqn).multiplications for eqn in replaced)
+    if LEAST_SAVING * sum(cost for cost, *_ in orders) > written:
+        return None
+    extras = {k: x for k, x in [("scale", product.scale), ("base", product.base)] if x is not None}
+    forms = {
+        user: Form(
+            _regrouped,
+            *operands,
+            *extras.values(),
+            chain=chain,
+            names=tuple(extras),
+            sizes=shape(user.outvars[0]),
+        )
+        for user, (_, chain, operands) in zip(users, orders)
+    }
+    guard = Guard(_keeps_its_digits, is_after=True, is_rare=True)
+    return Match(forms, members, product.steps, guard)
 
 
 def _follow(graph: Graph, dot: JaxprEqn) -> Product:
@@ -90,7 +102,7 @@ def _follow(graph: Graph, dot: JaxprEqn) -> Product:
     return found
 
 
-def _is_plain(graph: Graph, eqn: JaxprEqn, like: JaxprEqn) -> bool:
+def _is_alike(graph: Graph, eqn: JaxprEqn, like: JaxprEqn) -> bool:
     values, dtype = (*eqn.invars, *eqn.outvars), aval(like.outvars[0]).dtype
     return (
         dtype in (jnp.float32, jnp.float64)
@@ -101,7 +113,7 @@ def _is_plain(graph: Graph, eqn: JaxprEqn, like: JaxprEqn) -> bool:
     )
 
 
-def _forms(graph: Graph, product: Product, user: JaxprEqn) -> list[tuple[int, Chain, list[Atom]]]:
+def _orders(graph: Graph, product: Product, user: JaxprEqn) -> list[tuple[int, Chain, list[Atom]]]:
     """For either factor going first: the multiplications, the axes, and the three operands."""
     side = 0 if user.invars[0] is product.value else 1
     inside, outside = axis_labels(graph, product.dot) or [], axis_labels(graph, user) or []
@@ -116,81 +128,62 @@ def _forms(graph: Graph, product: Product, user: JaxprEqn) -> list[tuple[int, Ch
     other, result = numbered("user", outside[1 - side]), numbered("user", outside[2])
     operands = [*product.dot.invars, user.invars[1 - side]]
     sizes = {n: size for own, x in zip((a, b, other), operands) for n, size in zip(own, shape(x))}
-    forms, precisions = [], (product.dot.params["precision"], user.params["precision"])
+    orders = []
     for first, second, order in (a, b, (0, 1, 2)), (b, a, (1, 0, 2)):
         # The larger operand leads, so that a backward pass shares the forward pass's product.
         pair = sorted((other, second), key=lambda own: -math.prod(sizes[n] for n in own))
         middle = tuple(n for n in dict.fromkeys(sum(pair, ())) if n in {*first, *result})
-        chain = Chain(first, second, inner, other, middle, result, precisions)
+        chain = Chain(first, second, inner, other, middle, result)
         dots = {*second, *other}, {*first, *middle}
         cost = sum(math.prod(sizes[n] for n in axes) for axes in dots)
-        forms.append((cost, chain, [operands[index] for index in order]))
-    return forms
+        orders.append((cost, chain, [operands[index] for index in order]))
+    return orders
 
 
-def _propose(
-    graph: Graph, product: Product, forms: Sequence[Any], members: Sequence[JaxprEqn]
-) -> Proposal:
-    extras = {k: x for k, x in [("scale", product.scale), ("base", product.base)] if x is not None}
-    replacements = {}
-    for user, (_, chain, operands) in zip(members[1:], forms):
-        values = map(graph.current, [*operands, *extras.values()])
-        static = {"chain": chain, "names": tuple(extras), "sizes": shape(user.outvars[0])}
-        (replacements[user.outvars[0]],) = splice(
-            Builder(graph, user), _regrouped, *values, **static
-        )
-    return Proposal(replacements, product.steps)
+def _keeps_its_digits(
+    _: jax.Array,
+    written: jax.Array,
+    terms: jax.Array,
+    *operands: jax.Array,
+    chain: Chain,
+    **__: Any,
+) -> jax.Array:
+    return brackets.keeps_its_digits(written, terms, chain.sides, operands)
 
 
 def _regrouped(
     *values: jax.Array, chain: Chain, names: Sequence[str], sizes: Sequence[int]
-) -> jax.Array:
+) -> list[jax.Array]:
     first, second, other, *rest = values
     scale, base = map(dict(zip(names, rest)).get, ("scale", "base"))
-    contract = functools.partial(_contract, precision=chain.precisions[1])
-
-    def as_written() -> jax.Array:
-        inner = _contract(
-            first, chain.first, second, chain.second, chain.inner, chain.precisions[0]
-        )
-        inner = inner if scale is None else lax.mul(inner, scale)
-        inner = inner if base is None else lax.add(base, inner)
-        return contract(other, chain.other, inner, chain.inner, chain.result)
-
     others, middles, results = ((PROBE, *x) for x in (chain.other, chain.middle, chain.result))
 
     def outer(x: jax.Array) -> jax.Array:
         if scale is None:
-            return contract(x, middles, first, chain.first, results)
+            return _contract(x, middles, first, chain.first, results)
         # Up before the dot and down after it, so that nothing underflows and is then enlarged.
         up = lax.max(lax.abs(scale), lax.full_like(scale, 1))
-        product = contract(lax.mul(x, up), middles, first, chain.first, results)
+        product = _contract(lax.mul(x, up), middles, first, chain.first, results)
         return lax.mul(product, lax.div(scale, up))
 
     moved = brackets.Moved(
-        inner=lambda x: contract(x, others, second, chain.second, middles),
+        inner=lambda x: _contract(x, others, second, chain.second, middles),
         outer=outer,
-        base=None if base is None else lambda x: contract(x, others, base, chain.inner, results),
+        base=None if base is None else lambda x: _contract(x, others, base, chain.inner, results),
         kept={a: chain.middle.index(n) for a, n in enumerate(chain.other) if n in chain.middle},
-        sides=[
-            [axis for axis, n in enumerate(chain.result) if n not in labels]
-            for labels in (chain.other, chain.inner)
-        ],
+        sides=chain.sides,
     )
-    return brackets.guarded(moved, other, sizes, as_written)
+    return brackets.with_sizes(moved, other, sizes)
 
 
-def _contract(
-    x: jax.Array, xs: Labels, y: jax.Array, ys: Labels, result: Labels, precision: Any
-) -> jax.Array:
+def _contract(x: jax.Array, xs: Labels, y: jax.Array, ys: Labels, result: Labels) -> jax.Array:
     common = [n for n in xs if n in ys]
     batch, summed = [n for n in common if n in result], [n for n in common if n not in result]
     made = [*batch, *(n for n in (*xs, *ys) if n not in common)]
     swapped = [*batch, *(n for n in (*ys, *xs) if n not in common)]
-    # XLA is slow where a vector meets the last axis of a matrix on its right.
-    is_turned = x.ndim == 1 < y.ndim and summed == [ys[-1]]
-    if swapped == list(result) and (made != swapped or is_turned):
-        return _contract(y, ys, x, xs, result, precision)
+    # A transpose that moves the last axis is slow, and XLA would repeat it for each reader.
+    if made[-1:] != list(result[-1:]) == swapped[-1:]:
+        return _contract(y, ys, x, xs, result)
     numbers: Any = [[[own.index(n) for n in axes] for own in (xs, ys)] for axes in (summed, batch)]
-    product = lax.dot_general(x, y, numbers, precision)
+    product = lax.dot_general(x, y, numbers)
     return lax.transpose(product, [made.index(n) for n in result])

@@ -1,7 +1,6 @@
 """The "select" rule: where only a slice of a dot's result is used, only that is computed."""
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax import lax
@@ -9,11 +8,15 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxfuse._base.compat import Atom, Dim, name_of
 from jaxfuse._base.sequences import with_item
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
+
+# It is worth a look only in a program that has a dot.
+OPERATIONS, NEEDS = ["slice", "dynamic_slice", "split"], ["dot_general"]
+TAKES_ANY_OPERANDS = True
 
 
 class Window(NamedTuple):
@@ -26,17 +29,16 @@ class Window(NamedTuple):
     size: int
 
 
-def apply(graph: Graph, planner: Planner) -> None:
-    gone: set[JaxprEqn] = set()
-    for eqn in reversed(graph.of_kind(["slice", "dynamic_slice", "split"])):
-        if graph.sole_user(eqn.invars[0]) is None or not (window := _window(graph, eqn)):
-            continue
-        region = along.region(graph, eqn.invars[0], window.axis)
-        dots = [each for each in region if name_of(each) == "dot_general"]
-        if dots and gone.isdisjoint(region):
-            propose = functools.partial(_propose, graph, window, region)
-            if planner.rewrite(graph, "select", dots, propose):
-                gone.update(region)
+def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
+    if graph.sole_user(eqn.invars[0]) is None or not (window := _window(graph, eqn)):
+        return None
+    region = along.region(graph, eqn.invars[0], window.axis)
+    dots = [each for each in region if name_of(each) == "dot_general"]
+    return (
+        Match(functools.partial(_on_the_window, graph, window, region), dots, [*region])
+        if dots
+        else None
+    )
 
 
 def _window(graph: Graph, eqn: JaxprEqn) -> Window | None:
@@ -58,9 +60,7 @@ def _window(graph: Graph, eqn: JaxprEqn) -> Window | None:
     return Window(eqn, used[0], axis, start, part[axis])
 
 
-def _propose(
-    graph: Graph, window: Window, region: along.Region, members: Sequence[JaxprEqn]
-) -> Proposal:
+def _on_the_window(graph: Graph, window: Window, region: along.Region) -> Replacements:
     def cut(value: Atom, axis: int | None) -> Atom:
         if axis is None or not isinstance(value, Var):
             return value
@@ -71,9 +71,7 @@ def _propose(
         return splice(build, along.window, value, start, size=size, axis=axis)[0]
 
     made = along.on_a_part(graph, dict(reversed(region.items())), window.size, cut)
-    rest = _other_axes(graph, window, made[next(iter(region)).outvars[0]])
-    others = [eqn for eqn in region if eqn not in members]
-    return Proposal({window.result: rest}, others)
+    return {window.result: _other_axes(graph, window, made[next(iter(region)).outvars[0]])}
 
 
 def _other_axes(graph: Graph, window: Window, value: Atom) -> Atom:

@@ -3,30 +3,34 @@
 XLA:CPU's fastest kernels take real numbers only. The form with three products would cancel.
 """
 
-import math
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import aval
-from jaxfuse._choose.prices import COPY
+from jaxfuse._base.platforms import CPU, Work
+from jaxfuse._choose.planner import Planner
+from jaxfuse._graph.builder import entries
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
-from jaxfuse._rules.matching import Match
+from jaxfuse._graph.match import Form, Match, Stated
 
 OPERATIONS = ["dot_general"]
 
 
-def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
+def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     if {aval(x).dtype.name for x in (*eqn.invars, *eqn.outvars)} != {"complex64"}:
         return None
-    lhs, rhs = Contraction.of(eqn).operands
-    sides = lhs.sizes(lhs.free), lhs.sizes(lhs.summed), rhs.sizes(rhs.free)
-    # Each array is copied into its parts, or out of them.
-    if min(map(math.prod, sides)) < COPY or eqn.params["out_sharding"]:
+    products = Contraction.of(eqn).multiplications
+    if products < CPU.least_products or eqn.params["out_sharding"]:
         return None
-    return Match(_by_parts, *eqn.invars, numbers=eqn.params["dimension_numbers"])
+    # Each array is copied into its parts, or out of them.
+    parts = Work(
+        multiplications=4 * products, gathered=sum(map(entries, (*eqn.invars, *eqn.outvars)))
+    )
+    form = Form(_by_parts, *eqn.invars, numbers=eqn.params["dimension_numbers"])
+    return Match(form, stated=Stated(Work(complex_products=products), parts))
 
 
 def _by_parts(a: jax.Array, b: jax.Array, *, numbers: Any) -> jax.Array:

@@ -21,29 +21,9 @@ def in_a_branch(graph: Graph, eqns: Sequence[JaxprEqn], witness: Atom) -> Atom:
         raise Refusal("Doing it in a branch would make devices wait for each other.")
     body = compat.rebuilt(compat.opened(graph.like), inputs, [result], eqns, frozenset())
     operands = map(graph.current, (witness, *inputs))
-    return splice(Builder(graph, unscoped(eqns[-1])), _confined, *operands, body=body)[0]
-
-
-def is_confined(graph: Graph, cond: JaxprEqn) -> bool:
-    """Whether it is such a branch."""
-    index = graph.producer(cond.invars[0], "convert_element_type")
-    either = index and graph.producer(index.invars[0], "or")
-    tests = [graph.producer(*pair) for pair in zip(either.invars, ("eq", "ne"))] if either else []
-    compared = {id(x) for test in tests if test for x in test.invars}
-    branch = compat.opened(cond.params["branches"][-1])
-    results = [list(eqn.outvars) for eqn in branch.eqns]
-    is_chain = results[-1:] == [list(branch.outvars)] and all(len(own) == 1 for own in results)
-    return all(tests) and len(compared) == 1 and is_chain and not cond.effects
-
-
-def released(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn]:
-    """What such a branch does, to go into another. Nested ones do not share memory."""
-    if "branches" not in eqn.params:
-        return [eqn]
-    branch = compat.opened(eqn.params["branches"][-1])
-    values = dict(zip(branch.invars, eqn.invars[1:]))
-    graph.replay(branch.eqns, values)
-    return [graph.source(values[each.outvars[0]]) for each in branch.eqns]
+    (confined,) = splice(Builder(graph, unscoped(eqns[-1])), _confined, *operands, body=body)
+    graph.confined[graph.source(confined)] = eqns
+    return confined
 
 
 def always(witness: jax.Array) -> jax.Array:

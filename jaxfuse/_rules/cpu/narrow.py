@@ -6,7 +6,6 @@ so any other weight is widened inside a branch that is always taken: in strips, 
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,31 +14,39 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.platforms import CPU, Work, copying
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.prices import CACHE_BYTES, FRESH_BYTES, THREADED_ENTRIES, TILE
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction, contractions
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules.cpu import confining, strips, widening
 
+OPERATIONS = ["dot_general"]
 # With more, multiplying takes longer than even a copy into fresh memory.
 MOST_ROWS = 128
 
 
-def apply(graph: Graph, planner: Planner) -> None:
-    found = ((op, widening.widened_weight(graph, op)) for op in contractions(graph))
-    weights = [(op, weight) for op, weight in found if weight]
-    widened = sum(4 * weight.entries // weight.readers for _, weight in weights)
-    for op, weight in weights:
-        if not can_splice(graph, op.eqn.invars, whole=()):
-            continue
-        # A weight that is widened once for several dots would be widened for each.
-        is_alone = all(graph.sole_user(step.outvars[0]) for step in weight.steps)
-        is_alone = is_alone and weight.readers == 1 and graph.is_given(weight.stored)
-        if is_alone and _copy_is_slow(graph, op, weight, widened):
-            planner.rewrite(graph, "narrow", [op.eqn], functools.partial(_propose, graph, weight))
+def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
+    op = Contraction.of(eqn)
+    if not op.mergeable or not (weight := widening.widened_weight(graph, op)):
+        return None
+    # A weight that is widened once for several dots would be widened for each.
+    is_alone = all(graph.sole_user(step.outvars[0]) for step in weight.steps)
+    is_alone = is_alone and weight.readers == 1 and graph.is_given(weight.stored)
+    widened = planner.once(_widened_bytes, graph)
+    if not (is_alone and _copy_is_slow(graph, op, weight, widened)):
+        return None
+    dot = Work(multiplications=op.multiplications, reads=weight.entries)
+    fresh = Work(fresh_bytes=CPU.working_bytes * weight.entries * (widened > CPU.fresh_bytes))
+    stated = Stated(dot + copying(weight.entries) + fresh, dot + Work(elementwise=weight.entries))
+    return Match(functools.partial(_replaced, graph, op, weight.steps), stated=stated)
+
+
+def _widened_bytes(graph: Graph) -> int:
+    weights = filter(None, (widening.widened_weight(graph, op) for op in contractions(graph)))
+    return sum(CPU.working_bytes * weight.entries // weight.readers for weight in weights)
 
 
 def _copy_is_slow(graph: Graph, op: Contraction, weight: widening.Weight, widened: int) -> bool:
@@ -48,37 +55,35 @@ def _copy_is_slow(graph: Graph, op: Contraction, weight: widening.Weight, widene
     if is_layer and rows == 1 and widening.is_widened_whole(weight.stored):
         # "slices" does better, if it finds the dot as it is written.
         return False
-    if widened > CACHE_BYTES:
+    if widened > CPU.cache_bytes:
         # A loop's temporary memory is mapped once for all its steps.
-        return rows <= (MOST_ROWS if widened > FRESH_BYTES and not graph.is_nested else TILE)
+        return rows <= (
+            MOST_ROWS if widened > CPU.fresh_bytes and not graph.is_nested else CPU.tile
+        )
     # A loop's constant is widened once, and stays in the cache. A layer is copied for a branch.
-    is_read_once = graph.reuse_of([weight.stored]) in (1, math.inf)
-    is_large = weight.entries >= THREADED_ENTRIES * (1 + is_layer)
+    is_read_once = graph.reuse_of([weight.stored]) == 1 or graph.is_packed([weight.stored])
+    is_large = weight.entries >= CPU.threaded_entries * (1 + is_layer)
     lhs = op.operands[0]
     return rows == 1 and is_read_once and is_large and bool(strips.cut_for(lhs.sizes(lhs.summed)))
 
 
-def _propose(graph: Graph, found: widening.Weight, members: Sequence[JaxprEqn]) -> Proposal:
-    steps = found.steps
-    graph.refresh(members[0])
-    op, build = Contraction.of(members[0]), Builder(graph, members[0])
-    dtype = aval(op.result).dtype
+def _replaced(graph: Graph, op: Contraction, steps: Sequence[JaxprEqn]) -> Replacements:
+    build, dtype = Builder(graph, op.eqn), aval(op.result).dtype
     rows, weight = sorted(op.operands, key=lambda operand: entries(operand.value))
     if (in_strips := strips.product(build, op, rows, weight, steps)) is not None:
         result = confining.in_a_branch(graph, _from_operands(graph, in_strips, steps), rows.value)
-        return Proposal({op.result: build.cast(result, dtype)})
+        return {op.result: build.cast(result, dtype)}
     wide = jnp.dtype(jnp.float32) if dtype.itemsize < 4 else None
     product = op.emit(build, *op.operands, dtype=wide)
     for form in product, *_on_matrices(build, op, wide):
         if widening.widened_weight(graph, Contraction.of(graph.source(form))) is None:
-            result = build.reshape(build.cast(form, dtype), shape(op.result))
-            return Proposal({op.result: result})
+            return {op.result: build.reshape(build.cast(form, dtype), shape(op.result))}
     eqns = [*steps, graph.source(product)]
     is_scaled = any(name_of(step) in ("mul", "div") for step in steps)
     if not is_scaled and dtype.itemsize <= 4 and can_splice(graph, op.eqn.invars):
         eqns[-1:] = _widened_by_all_threads(build, op, rows.value, weight.value)
     result = confining.in_a_branch(graph, eqns, rows.value)
-    return Proposal({op.result: build.cast(result, dtype)})
+    return {op.result: build.cast(result, dtype)}
 
 
 def _from_operands(graph: Graph, result: Atom, steps: Sequence[JaxprEqn]) -> list[JaxprEqn]:

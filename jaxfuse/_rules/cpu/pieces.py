@@ -13,19 +13,19 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
+from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._base.sequences import with_item
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Fact, Graph, unscoped
+from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
 from jaxfuse._rules.cpu.widening import is_widened_whole
 
-# A loop costs threads some of their work, which only the mapping of fresh memory outweighs. That is
-# paid once for all steps of an outer loop, and is lost beside more multiplications for each entry.
-MOST_MULTIPLICATIONS = 384
+OPERATIONS = ["dot_general"]
+# A smaller value may not be mapped afresh, and a piece should stay in the cache.
 LEAST_BYTES, PIECE_BYTES = 40 * 2**20, 10 * 2**20
 # The last dot's result is at most this part of the huge value.
 LEAST_SHRINKING = 4
@@ -34,29 +34,25 @@ LEAST_SHRINKING = 4
 class Chain(NamedTuple):
     # From the first equation to the last, which alone makes a value that is used elsewhere.
     region: along.Region
-    huge: Var
     pieces: int
 
 
-def apply(graph: Graph, planner: Planner) -> None:
-    gone: set[JaxprEqn] = set()
-    for last in graph.of_kind(["dot_general"]) if graph.runs == 1 else ():
-        huge = max(last.invars, key=_bytes)
-        if _bytes(huge) < max(LEAST_BYTES, LEAST_SHRINKING * _bytes(last.outvars[0])):
-            continue
-        chains = (_chain(graph, last, huge, axis) for axis in range(len(shape(last.outvars[0]))))
-        chain = next(filter(None, chains), None)
-        if chain and gone.isdisjoint(chain.region):
-            most = MOST_MULTIPLICATIONS * entries(huge)
-            dots = [eqn for eqn in chain.region if name_of(eqn) == "dot_general"]
-            is_light = sum(Contraction.of(dot).multiplications for dot in dots) <= most
-            propose = functools.partial(_propose, graph, chain)
-            if is_light and planner.rewrite(graph, "pieces", dots, propose):
-                gone.update(chain.region)
+def match(graph: Graph, last: JaxprEqn, planner: Planner) -> Match | None:
+    huge, least = max(last.invars, key=_bytes), LEAST_SHRINKING * _bytes(last.outvars[0])
+    # A loop's temporary memory is mapped once for all its steps.
+    if graph.runs > 1 or _bytes(huge) < max(LEAST_BYTES, least):
+        return None
+    chains = (_chain(graph, last, huge, axis) for axis in range(len(shape(last.outvars[0]))))
+    if (chain := next(filter(None, chains), None)) is None:
+        return None
+    dots = [eqn for eqn in chain.region if name_of(eqn) == "dot_general"]
+    products = Work(multiplications=sum(Contraction.of(dot).multiplications for dot in dots))
+    stated = Stated(products + Work(fresh_bytes=_bytes(huge)), products + Work(waits=chain.pieces))
+    return Match(functools.partial(_replaced, graph, chain), dots, [*chain.region], stated=stated)
 
 
 def _bytes(value: Atom) -> int:
-    return entries(value) * max(4, aval(value).dtype.itemsize)
+    return entries(value) * max(CPU.working_bytes, aval(value).dtype.itemsize)
 
 
 def _chain(graph: Graph, last: JaxprEqn, huge: Atom, axis: int) -> Chain | None:
@@ -78,11 +74,11 @@ def _chain(graph: Graph, last: JaxprEqn, huge: Atom, axis: int) -> Chain | None:
     has_huge_input = any(LEAST_SHRINKING * _bytes(x) > _bytes(huge) for x in inputs)
     has_first_dot = sum(name_of(eqn) == "dot_general" for eqn in region) > 1
     # Each piece would convert the whole of such a result, to write its own part.
-    is_plain = can_splice(graph, [*inputs, *made]) and not is_widened_whole(last.outvars[0])
-    return Chain(region, huge, count) if has_first_dot and is_plain and not has_huge_input else None
+    fits = can_splice(graph, [*inputs, *made]) and not is_widened_whole(last.outvars[0])
+    return Chain(region, count) if has_first_dot and fits and not has_huge_input else None
 
 
-def _propose(graph: Graph, chain: Chain, members: Sequence[JaxprEqn]) -> Proposal:
+def _replaced(graph: Graph, chain: Chain) -> Replacements:
     last, (axis, _) = list(chain.region.items())[-1]
     size, piece = shape(last.outvars[0])[axis] // chain.pieces, Graph(compat.opened(graph.like))
     inputs: dict[tuple[Atom, int | None], Var] = {}
@@ -97,15 +93,9 @@ def _propose(graph: Graph, chain: Chain, members: Sequence[JaxprEqn]) -> Proposa
     piece.effects = frozenset()
     operands = (graph.current(value) for value, _ in inputs)
     static = {"piece": piece.to_jaxpr(), "axes": tuple(axis for _, axis in inputs)}
-    (result,) = splice(
-        Builder(graph, unscoped(last)),
-        _in_pieces,
-        *operands,
-        axis=axis,
-        count=chain.pieces,
-        **static,
-    )
-    return Proposal({last.outvars[0]: result})
+    static |= {"axis": axis, "count": chain.pieces}
+    (result,) = splice(Builder(graph, unscoped(last)), _in_pieces, *operands, **static)
+    return {last.outvars[0]: result}
 
 
 def _in_pieces(

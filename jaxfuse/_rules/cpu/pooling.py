@@ -16,18 +16,14 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import Shape, aval, name_of, xla_cpu
+from jaxfuse._base.platforms import CPU, Work, copying
+from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.graph import Graph, Refusal
-from jaxfuse._graph.splice import can_splice
+from jaxfuse._graph.match import Form, Guard, Match, Stated
 from jaxfuse._graph.storing import is_fusable, stored
-from jaxfuse._rules.cpu.convolutions.paths import if_finite
-from jaxfuse._rules.matching import Match
 
 OPERATIONS = ["reduce_window_max", "reduce_window_min", "select_and_scatter_add"]
-# With fewer, the launches are most of the time.
-LEAST_ENTRIES = 2**12
-# Each entry is several operations to compile.
-LARGEST_WINDOW = 81
 
 
 class Pool(NamedTuple):
@@ -44,23 +40,40 @@ class Pool(NamedTuple):
         return any(size > step for size, step in zip(self.window, self.strides))
 
 
-def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
+def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     x, params, is_gradient = eqn.invars[-1], eqn.params, len(eqn.invars) == 2
     window, strides = params["window_dimensions"], params["window_strides"]
     dilations = {1, *params.get("base_dilation", ()), *params.get("window_dilation", ())}
     is_float = jnp.issubdtype(aval(x).dtype, jnp.floating) and aval(x).dtype.itemsize >= 2
-    if entries(x) < LEAST_ENTRIES or not is_float or dilations != {1} or math.prod(window) == 1:
+    count, result = math.prod(window), shape(eqn.invars[0] if is_gradient else eqn.outvars[0])
+    if not is_float or dilations != {1} or count == 1:
         return None
-    if math.prod(window) > LARGEST_WINDOW:
-        raise Refusal(f"Its window has over {LARGEST_WINDOW} entries, which compile slowly.")
-    result = shape(eqn.invars[0] if is_gradient else eqn.outvars[0])
     is_max = name_of(eqn) == "reduce_window_max" or params.get("select_prim") is lax.ge_p
     pool = Pool(window, strides, params["padding"], result, is_max, is_fusable(graph, x))
-    if is_gradient or not (xla_cpu.POOLING_MAY_DROP_NANS and aval(x).dtype.itemsize >= 4):
-        return Match(_gradient if is_gradient else _pooled, *eqn.invars, pool=pool)
-    return (
-        Match(_guarded, x, pool=pool._replace(is_fusable=False)) if can_splice(graph, [x]) else None
-    )
+    compared = count * math.prod(result)
+    if is_gradient:
+        if count > np.iinfo(np.int8).max:
+            raise Refusal("Its window has more entries than a byte can number.")
+        passes = Work(fused_products=2 * compared, waits=1) + copying(entries(x))
+        stated = Stated(Work(scattered_entries=compared), passes)
+        return Match(Form(_gradient, *eqn.invars, pool=pool), stated=stated)
+    if count >= CPU.fused_slices:
+        return None
+    # Windows that overlap along several axes take XLA a pass for each of their rows.
+    passes = max(window) if pool.overlaps and count > max(window) else 1
+    visits = Work(windows=math.prod(result), window_entries=passes * compared)
+    form, guard = Work(window_entries=compared, launches=2), None
+    if xla_cpu.POOLING_MAY_DROP_NANS and aval(x).dtype.itemsize >= 4:
+        guard = Guard(_has_no_nan, Work(launches=2, window_entries=entries(x)))
+        # A branch stores what enters it and what leaves it.
+        form += copying(entries(x) * pool.is_fusable + math.prod(result))
+        pool = pool._replace(is_fusable=False)
+    return Match(Form(_pooled, x, pool=pool), guard=guard, stated=Stated(visits, form))
+
+
+def _has_no_nan(x: jax.Array, **_: Pool) -> jax.Array:
+    """XLA's result may be finite in spite of one. A mask of -inf passes."""
+    return ~jnp.isnan(jnp.abs(x).sum())
 
 
 def _shifts(x: jax.Array, pool: Pool) -> list[jax.Array]:
@@ -77,17 +90,6 @@ def _pooled(x: jax.Array, *, pool: Pool) -> jax.Array:
     result = functools.reduce(lax.max if pool.is_max else lax.min, _shifts(x, pool))
     # Each reader would otherwise do more than to pass over the image once.
     return stored(result) if pool.is_fusable or pool.overlaps else result
-
-
-def _guarded(x: jax.Array, *, pool: Pool) -> jax.Array:
-    """Where XLA's own result may be finite in spite of a NaN."""
-    better, worst = (lax.max, -np.inf) if pool.is_max else (lax.min, np.inf)
-    result, window = functools.reduce(better, _shifts(x, pool)), pool[:3]
-    return if_finite(
-        result,
-        lambda: result,
-        lambda: lax.reduce_window(x, np.array(worst, x.dtype), better, *window),
-    )
 
 
 def _gradient(cotangent: jax.Array, x: jax.Array, *, pool: Pool) -> jax.Array:

@@ -1,7 +1,7 @@
-"""The "short" rule: a sum along a short axis is written out, term by term.
+"""The "short" and "tiny" rules: a sum along a short axis is written out, term by term.
 
 XLA:CPU runs its vector instructions along the last axis, and its dots on tiles. A few coordinates
-leave both mostly empty.
+leave both mostly empty. "tiny" is for a dot with a tiny matrix, which the merges get to see first.
 """
 
 import functools
@@ -12,55 +12,72 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import Shape, aval, name_of, xla_cpu
-from jaxfuse._choose.prices import TILE
+from jaxfuse._base.platforms import CPU, Work
+from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.match import Form, Match, Stated
 from jaxfuse._graph.splice import can_splice
 from jaxfuse._graph.storing import stored
 from jaxfuse._rules.algebra import formula, indices
 from jaxfuse._rules.algebra.formula import Evaluation, Label, Sum
 from jaxfuse._rules.algebra.reading import Reader
-from jaxfuse._rules.matching import Match
 from jaxfuse._rules.named import Named
 
 OPERATIONS = ["dot_general", "reduce_sum"]
-# Of products. With fewer, the launches are most of the time.
-LEAST_ENTRIES = 2**16
-# Each is a few operations to compile. A longer axis fills a vector.
-MOST_TERMS = 16
 
 
-def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
+def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> list[Match] | None:
     is_dot = name_of(eqn) == "dot_general"
     size = Contraction.of(eqn).multiplications if is_dot else entries(eqn.invars[0])
     types = {aval(x).dtype.name for x in (*eqn.invars, *eqn.outvars)}
-    if size < LEAST_ENTRIES or types not in ({"float32"}, {"float64"}):
+    if size < CPU.least_products or types not in ({"float32"}, {"float64"}):
         return None
     reader = Reader(graph, eqn)
     along = reader.summed if is_dot else indices.flat(reader.operands[0][1])[-1:]
-    if len(along) != 1 or along[0].size > MOST_TERMS or eqn.params.get("out_sharding"):
+    if len(along) != 1 or along[0].size > CPU.lanes or eqn.params.get("out_sharding"):
         return None
     found = reader.read(written_out=along[0])
     if found is None or along[0].parts:
         return None
     # Whether it is made from far smaller arrays, and so need never be stored.
-    is_made = all(TILE * entries(x) <= size for x in found.operands)
+    is_made = all(CPU.tile * entries(x) <= size for x in found.operands)
     is_looked_up = any(isinstance(x, formula.Rows) for x in found.total.factors)
-    if not (_gains(graph, eqn, is_looked_up) if is_dot else is_made):
-        return None
-    label = reader.label_of(along[0])
-    settings = {"total": found.total, "labels": found.labels, "sizes": shape(eqn.outvars[0])}
     # XLA would repeat the terms for each reader, such as each shift of a stencil.
-    is_last = all(
-        user is None or name_of(user) == "transpose" for user in graph.users[eqn.outvars[0]]
-    )
+    users = graph.users[eqn.outvars[0]]
+    stores = not all(user is None or name_of(user) == "transpose" for user in users)
     # Where storing takes a call, that may cost more than one plain product with a vector.
-    is_plain = is_dot and not (is_looked_up or eqn.params["dimension_numbers"][1][0])
-    if is_plain and xla_cpu.FUSES_ACROSS_BARRIERS and not is_last:
-        return None
-    settings |= {"stores": not is_last, "may_loop": can_splice(graph, eqn.invars)}
-    return Match(_written_out, *found.operands, **settings, label=label)
+    is_single = is_dot and not (is_looked_up or eqn.params["dimension_numbers"][1][0])
+    is_short = _gains(graph, eqn, is_looked_up) if is_dot else is_made
+    is_short &= not (is_single and stores and xla_cpu.FUSES_ACROSS_BARRIERS)
+    settings = {"total": found.total, "labels": found.labels, "sizes": shape(eqn.outvars[0])}
+    settings |= {"label": reader.label_of(along[0]), "may_loop": can_splice(graph, eqn.invars)}
+    # As written, each short run costs as much as an entry that is gathered.
+    written = Work(fused_products=size, gathered=size / along[0].size)
+    stated = Stated(written, Work(fused_products=size, launches=along[0].size))
+    return [
+        Match(
+            Form(_written_out, *found.operands, **settings, stores=own), rules=[rule], stated=stated
+        )
+        for rule, applies, own in [
+            ("short", is_short, stores),
+            ("tiny", is_dot and _has_a_tiny_matrix(graph, eqn), False),
+        ]
+        if applies
+    ]
+
+
+def _has_a_tiny_matrix(graph: Graph, dot: JaxprEqn) -> bool:
+    rows, matrix = Contraction.of(dot).operands
+    return (
+        rows.roles[:2] == ((), (len(shape(rows.value)) - 1,))
+        and math.prod(rows.sizes(rows.free)) >= CPU.cached_entries
+        and len(shape(matrix.value)) == 2
+        and max(shape(matrix.value)) <= CPU.tile
+        # A dot is fast with its reduction, and these products are not.
+        and not graph.is_only_reduced(dot.outvars[0])
+    )
 
 
 def _gains(graph: Graph, dot: JaxprEqn, is_looked_up: bool) -> bool:
@@ -69,13 +86,13 @@ def _gains(graph: Graph, dot: JaxprEqn, is_looked_up: bool) -> bool:
     if is_looked_up:
         return op.has_a_vector
     # With two long sides, as in attention, a dot gains more than its operands' transposes cost.
-    is_thin = any(math.prod(x.sizes(x.free)) <= TILE for x in op.operands)
+    is_thin = any(math.prod(x.sizes(x.free)) <= CPU.tile for x in op.operands)
     is_turned = is_thin and not all(x.is_in_order for x in op.operands)
     # Unless its result is transposed too, to end in a batch axis.
     user = graph.sole_user(op.result)
     if user and name_of(user) == "transpose":
         is_turned |= user.params["permutation"][-1] < len(lhs.batch)
-    return math.prod(lhs.sizes(lhs.summed)) <= TILE and (op.has_a_vector or is_turned)
+    return math.prod(lhs.sizes(lhs.summed)) <= CPU.tile and (op.has_a_vector or is_turned)
 
 
 def _written_out(

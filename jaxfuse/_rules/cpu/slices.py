@@ -6,7 +6,7 @@ before they are read. For some narrow types it also widens every layer's, before
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,18 +16,18 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.platforms import CPU, Work, copying
 from jaxfuse._choose.memory.lifetimes import Lifetimes
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.prices import CACHE_BYTES, THREADED_ENTRIES
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.loop import Loop
+from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._graph.weights import is_turned_for_a_vector, way_back
 from jaxfuse._rules import along
-from jaxfuse._rules.cpu import confining, strips, widening
+from jaxfuse._rules.cpu import confining, widening
 
 # A smaller layer stays in the cache, and threads copy its weights side by side.
 LEAST_LAYER_ENTRIES = 2**21
@@ -46,7 +46,7 @@ class Reading(NamedTuple):
     entries: int
 
 
-def apply(loop: Loop, planner: Planner) -> None:
+def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     body = loop.body
     if body.mesh is not None:
         return
@@ -55,15 +55,18 @@ def apply(loop: Loop, planner: Planner) -> None:
     is_large = _leaves_the_cache(loop, readings)
     index = functools.cache(functools.partial(_index, loop))
     # Branches run one after another, where small dots would have run side by side.
-    threaded = (each.stored for each in readings if each.entries >= THREADED_ENTRIES)
+    threaded = (each.stored for each in readings if each.entries >= CPU.threaded_entries)
     widened = set(filter(widening.is_widened_whole, threaded))
     sources = loop.consts | loop.xs
-    if sum(4 * entries(sources[stored]) for stored in widened) <= CACHE_BYTES:
+    if sum(4 * entries(sources[stored]) for stored in widened) <= CPU.cache_bytes:
         widened.clear()
     for reading in readings:
         if (is_large and not _is_read_in_its_stack(reading)) or reading.stored in widened:
-            propose = functools.partial(_propose, loop, reading, index)
-            planner.rewrite(body, "slices", reading.eqns[-1:], propose)
+            # As written, the copy is read back from memory.
+            dot = copying(reading.entries) + Work(multiplications=reading.entries * CPU.tile)
+            stated = Stated(dot + Work(reads=reading.entries), dot + Work(launches=1))
+            replaced = functools.partial(_replaced, loop, reading, index)
+            yield Match(replaced, reading.eqns[-1:], stated=stated, is_same_work=True)
 
 
 def _leaves_the_cache(loop: Loop, readings: Sequence[Reading]) -> bool:
@@ -72,16 +75,15 @@ def _leaves_the_cache(loop: Loop, readings: Sequence[Reading]) -> bool:
     crowd = max(Counter(level(each.eqns[-1]) for each in readings).values(), default=0)
     if crowd <= MOST_SIDE_BY_SIDE:
         return len(readings) > 1 and sum(each.entries for each in readings) >= LEAST_LAYER_ENTRIES
-    threaded = (each.entries for each in readings if each.entries >= THREADED_ENTRIES)
+    threaded = (each.entries for each in readings if each.entries >= CPU.threaded_entries)
     return sum(threaded) >= 2 * LEAST_LAYER_ENTRIES
 
 
 def _reading(loop: Loop, reader: JaxprEqn) -> Reading | None:
     body = loop.body
-    if name_of(reader) == "cond" and not confining.is_confined(body, reader):
-        return None
-    # With the cut fused into them, strips are no longer vectorised.
-    if name_of(reader) == "cond" and strips.are_in(reader.params["branches"][-1]):
+    inside = list(map(name_of, body.confined.get(reader, ())))
+    # With the cut fused into them, the strips of "narrow", which end in a barrier, get no vectors.
+    if name_of(reader) == "cond" and (not inside or "optimization_barrier" in inside):
         return None
     weight = max(reader.invars, key=entries)
     stored, steps = way_back(body, weight)
@@ -94,7 +96,7 @@ def _reading(loop: Loop, reader: JaxprEqn) -> Reading | None:
     if not isinstance(stored, Var) or stored not in (loop.consts if cut else loop.xs):
         return None
     values = [*([] if cut else [stored]), *(step.outvars[0] for step in steps)]
-    is_worth_it = all(map(body.sole_user, values)) and entries(weight) >= widening.LEAST_ENTRIES
+    is_worth_it = all(map(body.sole_user, values)) and entries(weight) >= CPU.cached_entries
     # A branch stores what enters and leaves it, where XLA might have fused it with other work.
     others = sum(entries(x) for x in (*reader.invars, *reader.outvars) if x is not weight)
     is_worth_it &= LEAST_RATIO * others <= entries(weight)
@@ -115,10 +117,10 @@ def _index(loop: Loop) -> Var:
     return inner
 
 
-def _propose(
-    loop: Loop, reading: Reading, index: Callable[[], Var], members: Sequence[JaxprEqn]
-) -> Proposal:
+def _replaced(loop: Loop, reading: Reading, index: Callable[[], Var]) -> Replacements:
     body, (stored, eqns, witness, _) = loop.body, reading
+    # Nested branches do not share memory, so one that "narrow" has made is opened.
+    result, eqns = eqns[-1].outvars[0], [*eqns[:-1], *body.confined.get(eqns[-1], eqns[-1:])]
     for eqn in eqns:
         body.refresh(eqn)
     chain = eqns
@@ -130,9 +132,7 @@ def _propose(
         values[stored] = own
         body.replay(eqns, values)
         chain = [*body.added_for([own]), *(body.source(values[eqn.outvars[0]]) for eqn in eqns)]
-    chain = [*chain[:-1], *confining.released(body, chain[-1])]
-    result = confining.in_a_branch(body, chain, witness)
-    return Proposal({members[0].outvars[0]: result})
+    return {result: confining.in_a_branch(body, chain, witness)}
 
 
 def _is_read_in_its_stack(reading: Reading) -> bool:

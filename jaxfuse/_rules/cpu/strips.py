@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, Jaxpr, aval
+from jaxfuse._base.compat import Atom, aval
 from jaxfuse._base.sequences import with_item
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand
@@ -84,11 +84,6 @@ def cut_for(depths: Sequence[int]) -> tuple[int, int] | None:
     """Which of the axes that are summed is cut, and into strips of what size."""
     cuts = ((i, depth // n) for i, depth in enumerate(depths) for n in COUNTS if depth % n == 0)
     return next(cuts, None)
-
-
-def are_in(jaxpr: Jaxpr) -> bool:
-    """Whether a branch that "narrow" has made holds this form."""
-    return compat.contains(jaxpr, lambda eqn: eqn.primitive is lax.optimization_barrier_p)
 
 
 def _rounding_matters(steps: Sequence[JaxprEqn]) -> bool:

@@ -3,6 +3,7 @@
 On a CPU, JAX makes them a loop, each step of which passes over whole arrays.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,48 +12,47 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.random import threefry2x32_p, threefry_prng_impl
 from jaxfuse._base import compat
-from jaxfuse._base.compat import aval, name_of
+from jaxfuse._base.compat import Shape, aval
 from jaxfuse._base.options import Options
+from jaxfuse._base.platforms import CPU, Work, copying
+from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import entries
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.load import Loader
-from jaxfuse._graph.primitives import ELEMENTWISE
+from jaxfuse._graph.match import Form, Match, Stated
 from jaxfuse._graph.storing import stored
-from jaxfuse._rules.matching import Match
 
 OPERATIONS = ["random_bits"]
-# With fewer, what it saves would not pay for compiling it.
-LEAST_ENTRIES = 2**12
 # Those of Threefry-2x32, by Salmon, Moraes, Dror and Shaw.
 ROTATIONS, PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), 0x1BD11BDA
 
 
-def match(graph: Graph, eqn: JaxprEqn) -> Match | None:
-    settings = dict(eqn.params)
+def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
+    settings, (keys,), (bits,) = dict(eqn.params), eqn.invars, eqn.outvars
     width, sizes = settings.pop("bit_width"), settings.pop("shape")
-    is_plain = settings.pop("num_streams", 1) == 1 and not any(settings.values())
-    is_threefry = aval(eqn.invars[0]).dtype == jax.random.key_dtype("threefry2x32")
-    if is_plain and is_threefry and entries(eqn.outvars[0]) >= LEAST_ENTRIES:
-        return Match(_bits, *eqn.invars, width=width, sizes=sizes, stores=_is_reread(graph, eqn))
-    return None
+    is_one_stream = settings.pop("num_streams", 1) == 1 and not any(settings.values())
+    if not is_one_stream or aval(keys).dtype != jax.random.key_dtype("threefry2x32"):
+        return None
+    # Each word then depends on its place alone, so the words may be drawn in any shape.
+    is_by_place = jax.config.values["jax_threefry_partitionable"]
+    drawn = _in_rows(math.prod(sizes)) if is_by_place and not any(graph.spec(bits) or ()) else sizes
+    words = entries(keys) * math.prod(drawn)
+    # Along a short last axis, the rounds are computed for one word at a time.
+    hashed = words * (CPU.lanes if math.prod(drawn[-1:]) < CPU.lanes else 1)
+    form = Work(hashed_words=hashed, waits=1) + copying(words)
+    stated = Stated(Work(looped_words=entries(bits), waits=1), form)
+    return Match(Form(_bits, keys, width=width, drawn=drawn, sizes=sizes), stated=stated)
 
 
-def _is_reread(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Whether XLA may fuse the rounds into several readers, as into a backward pass."""
-    while len(users := set(graph.users.get(eqn.outvars[0], ()))) == 1:
-        (user,) = users
-        if user is None or name_of(user) == "dot_general":
-            return False
-        is_pointwise = name_of(user) in {*ELEMENTWISE, "bitcast_convert_type"}
-        if not is_pointwise or entries(user.outvars[0]) != entries(eqn.outvars[0]):
-            break
-        eqn = user
-    return True
+def _in_rows(count: int) -> Shape:
+    """Threads share out whole rows. One long row of an odd length would get no vectors at all."""
+    row = CPU.lanes * CPU.tile
+    return (count,) if count < row * CPU.tile else (-(-count // row), row)
 
 
-def _bits(keys: jax.Array, *, width: int, sizes: tuple[int, ...], stores: bool) -> jax.Array:
+def _bits(keys: jax.Array, *, width: int, drawn: Shape, sizes: Shape) -> jax.Array:
     """JAX's own function lays out the counters, whatever its settings. Only the hash is ours."""
-    draw: Callable[..., Any] = lambda key: threefry_prng_impl.random_bits(key, width, sizes)  # noqa: E731
+    draw: Callable[..., Any] = lambda key: threefry_prng_impl.random_bits(key, width, drawn)  # noqa: E731
     for _ in keys.shape:
         draw = jax.vmap(draw)
     data = jax.random.key_data(keys)
@@ -64,8 +64,11 @@ def _bits(keys: jax.Array, *, width: int, sizes: tuple[int, ...], stores: bool) 
         is_hash = eqn.primitive is threefry2x32_p
         results = _hashed(*operands) if is_hash else eqn.primitive.bind(*operands, **eqn.params)
         values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results]))
-    bits = values[jaxpr.outvars[0]]
-    return stored(bits) if stores else bits
+    # XLA would otherwise repeat the rounds for each reader, in that one's shape.
+    bits = stored(values[jaxpr.outvars[0]])
+    if drawn == sizes:
+        return bits
+    return bits.reshape(*keys.shape, -1)[..., : math.prod(sizes)].reshape(*keys.shape, *sizes)
 
 
 def _hashed(first: Any, second: Any, a: Any, b: Any) -> tuple[jax.Array, jax.Array]:

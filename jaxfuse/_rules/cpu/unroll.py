@@ -4,30 +4,39 @@ Outside a loop, XLA:CPU runs a convolution fast in any order of axes, and severa
 does it copy what each step stores for the backward pass.
 """
 
+from collections.abc import Iterator
+
 from jax.extend.core import JaxprEqn
+from jaxfuse._base.platforms import Work
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.loop import Loop, is_plain_scan
+from jaxfuse._graph.match import Match
 from jaxfuse._graph.splice import can_splice
-from jaxfuse._rules.cpu.convolutions.order import gains_by_order
-from jaxfuse._rules.loops.unrolling import offer_to_unroll
+from jaxfuse._rules.cpu.convolutions import paths, work
+from jaxfuse._rules.cpu.convolutions.geometry import Convolution
+from jaxfuse._rules.loops.unrolling import unrolled
 
-# More would compile slowly. "convolution" and "hoist" serve a longer loop.
+# In a longer loop, "convolution" and "hoist" gain as much, and leave far less to compile.
 MOST_EQUATIONS = 64
 
 
-def apply(loop: Loop, planner: Planner) -> None:
-    if loop.outer.is_nested or not is_plain_scan(loop.eqn):
-        return
-
-    def gains(eqn: JaxprEqn) -> bool:
-        stores_residuals = bool(loop.carries and loop.ys)
-        return gains_by_order(eqn) or (stores_residuals and not _is_pointwise(eqn))
-
+def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     is_short = isinstance(loop.steps, int) and loop.steps * len(loop.body.eqns) <= MOST_EQUATIONS
-    is_plain = can_splice(loop.outer, list(loop.xs.values()), whole=(0,))
-    if is_short and is_plain and any(map(gains, loop.body.of_kind(["conv_general_dilated"]))):
-        offer_to_unroll(loop, planner, "unroll")
+    if loop.outer.is_nested or not (is_short and is_plain_scan(loop.eqn)):
+        return
+    found = loop.body.of_kind(["conv_general_dilated"])
+    if not (can_splice(loop.outer, [*loop.xs.values()], (0,)) and all(map(_is_static, found))):
+        return
+    stuck = (Convolution.of(eqn) for eqn in found if paths.is_out_of_order(eqn))
+    slow = [work.in_a_plain_loop(conv) for conv in stuck if paths.has_a_kernel(conv)]
+    stores_residuals = loop.carries and loop.ys and not all(map(_is_pointwise, found))
+    if slow or stores_residuals:
+        yield unrolled(loop, avoids=sum(slow, Work()) * loop.steps)
+
+
+def _is_static(eqn: JaxprEqn) -> bool:
+    return all(isinstance(size, int) for x in eqn.invars for size in shape(x))
 
 
 def _is_pointwise(eqn: JaxprEqn) -> bool:

@@ -5,14 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of, xla_cpu
+from jaxfuse._base.platforms import CPU
 from jaxfuse._graph.builder import entries
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CUTS
 from jaxfuse._graph.weights import has_bfloat16_kernel, is_turned_for_a_vector, way_back
-
-# A smaller weight is widened in the nearest caches.
-LEAST_ENTRIES = 2**14
 
 
 class Weight(NamedTuple):
@@ -35,7 +33,7 @@ def widened_weight(graph: Graph, op: Contraction) -> Weight | None:
         return None
     other, own = sorted(op.operands, key=lambda operand: entries(operand.value))
     count = entries(own.value)
-    if count < LEAST_ENTRIES or hasattr(op.eqn.params["precision"], "accumulation_type"):
+    if count < CPU.cached_entries or hasattr(op.eqn.params["precision"], "accumulation_type"):
         return None
     value, steps = way_back(graph, own.value)
     if aval(value).dtype.itemsize >= 4 or not isinstance(value, Var):

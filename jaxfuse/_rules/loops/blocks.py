@@ -4,7 +4,7 @@
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,23 +12,23 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, made_to_vary, with_leading_axes
+from jaxfuse._base.platforms import Work
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Fact, Graph, Refusal, unscoped
-from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
+from jaxfuse._graph.loop import Loop, add_loop, is_plain_scan
+from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
+from jaxfuse._rules.drivers import loops
 from jaxfuse._rules.loops import hoist_steps, hoist_sums, hoist_tails
 
 LEAST_STEPS = 4
-# What may be stored for one block's steps.
-CPU_BLOCK_BYTES, ACCELERATOR_BLOCK_BYTES = 4 * 2**20, 16 * 2**20
 # A block's hoists gain less than those of the whole loop, and may then not be made.
 SURE_SHARE = 0.6
 
 
-def apply(loop: Loop, planner: Planner) -> None:
+def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     steps = loop.steps
     if not is_plain_scan(loop.eqn) or not isinstance(steps, int) or loop.eqn.params["unroll"] != 1:
         return
@@ -38,13 +38,15 @@ def apply(loop: Loop, planner: Planner) -> None:
     narrow = (x for x in loop.consts if getattr(aval(x), "dtype", np.dtype("f4")).itemsize < 4)
     if 2 * 4 * planner.entries(*narrow) > planner.budget.limit:
         return
-    with planner.dry_run() as gains:
-        for rule in hoist_sums, hoist_steps, hoist_tails:
-            rule.apply(loop, planner)
+    gains: dict[JaxprEqn, tuple[float, float]] = {}
+    for rule in hoist_sums, hoist_steps, hoist_tails:
+        for offer in loops.offers("hoist", rule, loop, planner):
+            if gain := planner.gain_of(offer):
+                gains.setdefault(offer.members[0], (gain.saving, planner.budget.needed_for(offer)))
     needed = sum(needs for _, needs in gains.values())
     # Every block reads all the weights, so large ones need more steps to pay for that.
     weights = 4 * planner.entries(*loop.consts)
-    least = CPU_BLOCK_BYTES if planner.is_cpu else ACCELERATOR_BLOCK_BYTES
+    least = planner.platform.block_bytes
     block_bytes = max(least, min(2 * weights, 4 * least))
     if needed <= block_bytes or planner.budget.has_room_for(needed):
         return
@@ -52,17 +54,19 @@ def apply(loop: Loop, planner: Planner) -> None:
     most = int(steps * block_bytes / max(needed, sliced))
     if most >= LEAST_STEPS:
         size = next((n for n in range(most, most // 2, -1) if steps % n == 0), most)
-        saved = SURE_SHARE * sum(saving for saving, _ in gains.values())
-        propose = functools.partial(_propose, loop, planner, size, saved)
-        if offer := planner.choose(loop.outer, "blocks", [[loop.eqn]], propose):
-            loop.successors = [eqn for eqn in offer.added if eqn.primitive is lax.scan_p]
-            planner.carry_out(offer)
+        yield Match(
+            functools.partial(_blocked, loop, planner, size),
+            [loop.eqn],
+            avoids=Work(seconds=SURE_SHARE * sum(saving for saving, _ in gains.values())),
+            is_same_work=True,
+            # It holds one small block at a time.
+            is_reserved=True,
+            prepares="It lets work leave the loop within the bound on memory.",
+        )
 
 
-def _propose(
-    whole: Loop, planner: Planner, size: int, saved: float, members: Sequence[JaxprEqn]
-) -> Proposal:
-    (eqn,), graph = members, whole.outer
+def _blocked(whole: Loop, planner: Planner, size: int) -> Replacements:
+    eqn, graph = whole.eqn, whole.outer
     loop, build = Loop.opened(graph, eqn, planner.options), Builder(graph, eqn)
     specs = [graph.spec(x) for x in (*loop.xs.values(), *loop.ys)]
     if any(spec and spec[0] for spec in specs):
@@ -78,14 +82,7 @@ def _propose(
         (starts,) = splice(build, _starts, first=first, count=count, size=steps)
         results = _in_blocks(loop, planner, results, starts, steps)
         graph.specs |= {new: graph.spec(old) for new, old in zip(results, eqn.outvars)}
-    # It holds one block at a time, which `apply` has kept small.
-    return Proposal(
-        dict(zip(eqn.outvars, results)),
-        is_same_work=True,
-        is_reserved=True,
-        prepares="It lets work leave the loop within the bound on memory.",
-        also_saved=saved,
-    )
+    return dict(zip(eqn.outvars, results))
 
 
 def _in_blocks(
@@ -103,13 +100,13 @@ def _in_blocks(
     start = block.new_input(with_leading_axes(aval(starts), (), dropped=1), Fact())
     consts, initial = {x: given[x] for x in loop.consts}, dict(zip(loop.initial, carried))
     xs = {x: splice(inside, along.window, given[x], start, size=size, axis=0)[0] for x in loop.xs}
-    made = add_scan(block, inside.like, loop.body, consts, initial, xs, length=size)
+    made = add_loop(block, inside.like, loop.body, consts, initial, xs, length=size)
     planner.blocks.add(block.source(made[0]).params["jaxpr"])
     ys = (splice(inside, _write, *pair, start)[0] for pair in zip(carried[count:], made[count:]))
     block.set_outputs([*made[:count], *ys])
     inputs = {given[x]: atom for x, atom in outside.items()}, dict(zip(carried, operands))
     return list(
-        add_scan(loop.outer, loop.eqn, block, *inputs, {start: starts}, length=shape(starts)[0])
+        add_loop(loop.outer, loop.eqn, block, *inputs, {start: starts}, length=shape(starts)[0])
     )
 
 

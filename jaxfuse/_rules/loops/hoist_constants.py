@@ -1,22 +1,19 @@
 """The "hoist" rule: joins and dots of loop constants are done before the loop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from jax.extend.core import JaxprEqn
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.loop import Loop
+from jaxfuse._graph.match import Match
 
 
-def apply(loop: Loop, planner: Planner) -> None:
-    def propose(members: Sequence[JaxprEqn]) -> Proposal:
+def match(loop: Loop, planner: Planner) -> Iterator[Match]:
+    if members := loop.work_on_constants():
         results = [var for eqn in members for var in eqn.outvars]
-        replacements = dict(zip(results, loop.before_loop(results)))
-        others = set(loop.body.ancestors(results)).difference(members)
-        inputs = sorted(others, key=loop.body.position.__getitem__)
-        return Proposal(replacements, inputs, loop, is_same_work=True)
-
-    members = loop.work_on_constants()
-    if members and (offer := planner.choose(loop.outer, "hoist", [members], propose, loop.body)):
-        for inner, value in offer.proposal.replacements.items():
-            loop.feed(inner, value, sliced=False)
+        yield Match(
+            lambda: dict(zip(results, loop.before_loop(results))),
+            members,
+            loop.body.ancestors(results),
+            leaves_the_loop=True,
+            is_same_work=True,
+        )

@@ -2,34 +2,34 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph, Refusal
-from jaxfuse._graph.loop import Carry, Loop, add_scan
+from jaxfuse._graph.loop import Carry, Loop, add_loop
+from jaxfuse._graph.match import Match, Replacements, refused
 from jaxfuse._graph.primitives import LIGHT
 
 
-def apply(loop: Loop, planner: Planner) -> None:
+def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     if not loop.is_scan:
         return
     if loop.recomputes:
-        reason = "Doing all steps at once would store what `checkpoint` is meant to save."
         if dots := loop.body.of_kind(["dot_general"]):
-            planner.near_miss(loop.body, "hoist", dots, reason)
+            reason = "Doing all steps at once would store what `checkpoint` is meant to save."
+            yield refused(dots, reason)
         return
     invariant, counters = loop.invariants(), _counters(loop)
     foreseeable = {*invariant, *loop.xs, *(carry.inner for carry in counters)}
     all_steps = functools.cache(functools.partial(_for_all_steps, loop, counters))
 
-    def propose(members: Sequence[JaxprEqn]) -> Proposal:
-        op, build = Contraction.of(members[0]), loop.builder_outside(members[0])
+    def before_the_loop(dot: JaxprEqn) -> Replacements:
+        op, build = Contraction.of(dot), loop.builder_outside(dot)
         fixed = [operand.value in invariant for operand in op.operands]
         role = "free" if any(fixed) else "batch"
         lhs, rhs = (
@@ -39,17 +39,10 @@ def apply(loop: Loop, planner: Planner) -> None:
             for x, same in zip(op.operands, fixed)
         )
         axis = 0 if role == "batch" else len(lhs.batch) + fixed[0] * len(lhs.free)
-        result = build.move_axis(op.emit(build, lhs, rhs, new_axis=axis), axis, 0)
-        return Proposal({op.result: result}, loop=loop)
+        return {op.result: build.move_axis(op.emit(build, lhs, rhs, new_axis=axis), axis, 0)}
 
     def is_foreseeable(x: Atom) -> bool:
         return not isinstance(x, Var) or x in foreseeable or x in loop.xs
-
-    def hoist(eqn: JaxprEqn) -> bool:
-        offer = planner.choose(loop.outer, "hoist", [[eqn]], propose, loop.body)
-        for inner, value in offer.proposal.replacements.items() if offer else ():
-            loop.feed(inner, value, sliced=True)
-        return offer is not None
 
     for eqn in loop.body.of_kind(LIGHT | {"dot_general"}):
         loop.body.refresh(eqn)
@@ -60,11 +53,12 @@ def apply(loop: Loop, planner: Planner) -> None:
         elif not Contraction.of(eqn).mergeable:
             continue
         elif all(map(is_foreseeable, eqn.invars)):
-            hoist(eqn)
+            yield Match(functools.partial(before_the_loop, eqn), [eqn], leaves_the_loop=True)
         elif halves := _halves(loop.body, Contraction.of(eqn), is_foreseeable, invariant):
             early, total = halves
-            if hoist(early):
-                loop.body.redirect({eqn.outvars[0]: total})
+            use_the_halves = functools.partial(loop.body.redirect, {eqn.outvars[0]: total})
+            hoisted = functools.partial(before_the_loop, early)
+            yield Match(hoisted, [early], leaves_the_loop=True, if_accepted=use_the_halves)
 
 
 def _halves(
@@ -125,6 +119,6 @@ def _for_all_steps(loop: Loop, counters: dict[Carry, Atom], value: Var) -> Atom:
     prelude.replay(eqns, values)
     prelude.set_outputs(values[x] for x in (*counters.values(), value) if isinstance(x, Var))
     prelude.effects = frozenset()
-    result = add_scan(loop.outer, loop.eqn, prelude, loop.consts, initial, loop.xs)[-1]
+    result = add_loop(loop.outer, loop.eqn, prelude, loop.consts, initial, loop.xs)[-1]
     loop.outer.specs[result] = loop.outer.specs[loop.for_all_steps(value)]
     return result

@@ -2,18 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.platforms import copying
 from jaxfuse._base.sequences import with_item
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.loop import Carry, Loop
+from jaxfuse._graph.match import Match, Replacements, refused
 from jaxfuse._rules.merge import sum as sum_rule
 from jaxfuse._rules.merge.terms import SUMS, Term, dot_behind, read_sum, write_sum
 
@@ -27,13 +28,13 @@ class RunningSum(NamedTuple):
     own_part: Callable[[Builder, Atom], Atom]
 
 
-def apply(loop: Loop, planner: Planner) -> None:
+def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     if not loop.is_scan or loop.recomputes:
         return
     # Dots go first, since the sums can often use what is stored for them.
     for sink, carry in itertools.product([_sink_dots, _sink_reduction], list(loop.carries)):
         if carry in loop.carries and (found := _running_sum(loop, carry)):
-            sink(loop, planner, found)
+            yield from filter(None, [sink(loop, planner, found)])
 
 
 def _running_sum(loop: Loop, carry: Carry) -> RunningSum | None:
@@ -61,46 +62,45 @@ def _running_sum(loop: Loop, carry: Carry) -> RunningSum | None:
     return RunningSum(carry, [term], found.additions, own_part)
 
 
-def _sink_dots(loop: Loop, planner: Planner, found: RunningSum) -> None:
+def _sink_dots(loop: Loop, planner: Planner, found: RunningSum) -> Match | None:
     body, terms = loop.body, found.terms
     members = [term.op.eqn for term in terms if term.op and _can_sink(term.op, terms)]
     if not members:
-        return
+        return None
     if len(members) < len(terms) or len({sum_rule.key(body, term) for term in terms}) > 1:
         reason = "Its running sum has terms of another kind too, which may be there to cancel it."
-        planner.near_miss(body, "hoist", members, reason)
-        return
+        return refused(members, reason)
 
     def total(build: Builder, is_whole_sum: bool) -> Atom:
         sum_rule.refuse_differences(planner, terms)
         return terms[0].finish(build, _for_all_steps(loop, build, terms), is_whole_sum)
 
-    _sink(loop, planner, found, members, total)
+    return _sink(loop, planner, found, members, total)
 
 
 def _can_sink(op: Contraction, terms: Sequence[Term]) -> bool:
     return op.is_dot or (op.groups == (1, 1) and len(terms) == 1)
 
 
-def _sink_reduction(loop: Loop, planner: Planner, found: RunningSum) -> None:
+def _sink_reduction(loop: Loop, planner: Planner, found: RunningSum) -> Match | None:
     """As for a bias's gradient. A narrow type would not hold the whole sum as the steps did."""
     body, (term, *others) = loop.body, found.terms
     eqn = body.producer(body.viewed(term.value), "reduce_sum")
     if eqn is None or others or aval(term.value).dtype.itemsize < 4:
-        return
+        return None
     views = body.ancestors([term.value], {eqn})
     is_reshaped = all(name_of(view) in ("reshape", "squeeze") for view in views)
-    is_plain = eqn.params.get("out_sharding") is None and len(found.additions) == 1
+    is_bare = eqn.params.get("out_sharding") is None and len(found.additions) == 1
     fits = shape(found.additions[0].invars[0]) == shape(found.additions[0].invars[-1])
-    if not (is_reshaped and is_plain and fits) or loop.stored(eqn.invars[0]) is None:
-        return
+    if not (is_reshaped and is_bare and fits) or loop.stored(eqn.invars[0]) is None:
+        return None
 
     def total(build: Builder, _: bool) -> Atom:
         params = eqn.params | {"axes": (0, *(axis + 1 for axis in eqn.params["axes"]))}
         summed = build.emit(eqn.primitive, loop.history(eqn.invars[0]), **params)
         return build.reshape(summed, shape(term.value))
 
-    _sink(loop, planner, found, [eqn], total)
+    return _sink(loop, planner, found, [eqn], total)
 
 
 def _sink(
@@ -109,25 +109,19 @@ def _sink(
     found: RunningSum,
     members: Sequence[JaxprEqn],
     total: Callable[[Builder, bool], Atom],
-) -> None:
+) -> Match:
     carry, first = found.carry, found.terms[0]
 
-    def propose(members: Sequence[JaxprEqn]) -> Proposal:
+    def after_the_loop() -> Replacements:
         build = loop.builder_outside(members[0])
         start = [] if _is_zero(loop, carry.initial) else [Term(carry.initial, False)]
         added = Term(found.own_part(build, total(build, not start)), first.negative)
         build = loop.builder_outside(found.additions[0])
-        result = write_sum(build, [*start, added], aval(carry.final).dtype)
-        # Each step also reads and writes the whole running total.
-        saved = planner.sizes[0](loop.steps) * planner.entries(first.value) * planner.prices.copy
-        return Proposal(
-            {carry.final: result}, found.additions, loop, also_saved=saved * planner.is_cpu
-        )
+        return {carry.final: write_sum(build, [*start, added], aval(carry.final).dtype)}
 
-    question = f"sink {id(carry)}"
-    if offer := planner.choose(loop.outer, "hoist", [members], propose, loop.body, question):
-        loop.outer.redirect(offer.proposal.replacements)
-        loop.drop(carry)
+    # On a CPU, each step also reads and writes the whole running total.
+    avoids = copying(planner.sizes[0](loop.steps) * planner.entries(first.value) * planner.is_cpu)
+    return Match(after_the_loop, members, found.additions, avoids=avoids, leaves_the_loop=True)
 
 
 def _for_all_steps(loop: Loop, build: Builder, terms: Sequence[Term]) -> list[Operand]:

@@ -1,17 +1,17 @@
 """The "hoist" rule: a dot that feeds no carry, such as an output head, moves after the loop."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, name_of
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import unscoped
 from jaxfuse._graph.loop import Loop, is_plain_scan
+from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import LIGHT
 from jaxfuse._graph.splice import can_splice, splice
 
@@ -19,7 +19,7 @@ from jaxfuse._graph.splice import can_splice, splice
 MOVABLE = LIGHT | {"dot_general", "argmax", "argmin"}
 
 
-def apply(loop: Loop, planner: Planner) -> None:
+def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     if not is_plain_scan(loop.eqn) or loop.recomputes or not isinstance(loop.steps, int):
         return
     body, count, invariant = loop.body, len(loop.carries), loop.invariants()
@@ -43,26 +43,22 @@ def apply(loop: Loop, planner: Planner) -> None:
     if not dots or not can_splice(body, inputs, whole=()):
         return
 
-    def propose(members: Sequence[JaxprEqn]) -> Proposal:
+    def after_the_loop() -> Replacements:
         tail = compat.rebuilt(
             compat.opened(body.like), inputs, [*moved.values()], eqns, frozenset()
         )
         axes = tuple(None if x in invariant else 0 for x in inputs)
         operands = (loop.before_loop([x])[0] if x in invariant else loop.history(x) for x in inputs)
         # Each equation brings its own named scopes along.
-        build = loop.builder_outside(unscoped(members[0]))
-        results = splice(build, _for_all_steps, *operands, tail=tail, axes=axes)
-        return Proposal(dict(zip(moved, results)), loop=loop)
+        build = loop.builder_outside(unscoped(dots[0]))
+        return dict(zip(moved, splice(build, _for_all_steps, *operands, tail=tail, axes=axes)))
 
-    if offer := planner.choose(loop.outer, "hoist", [dots], propose, body, question="tail"):
-        loop.outer.redirect(offer.proposal.replacements)
-        loop.drop_outputs(moved)
+    yield Match(after_the_loop, dots, leaves_the_loop=True)
 
 
 def _sums(eqn: JaxprEqn) -> bool:
     """XLA makes a plain product of a dot over one entry, and fuses that wherever it is."""
-    lhs = Contraction.of(eqn).operands[0] if name_of(eqn) == "dot_general" else None
-    return lhs is not None and any(size != 1 for size in lhs.sizes(lhs.summed))
+    return name_of(eqn) == "dot_general" and not Contraction.of(eqn).is_outer_product
 
 
 def _for_all_steps(

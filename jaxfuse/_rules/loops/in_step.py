@@ -1,42 +1,41 @@
 """The "loops" rule: independent scans of one length become one, whose dots can then be merged."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom
-from jaxfuse._choose.estimate import FUSED_ENTRIES
+from jaxfuse._base.platforms import CPU
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.graph import Fact, Graph, Refusal, unscoped
-from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
+from jaxfuse._graph.loop import Loop, add_loop, is_plain_scan
+from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import is_contraction
-from jaxfuse._graph.schedule import buckets_by_key, sweep
+from jaxfuse._rules.drivers.groups import GroupRule
 
 
-def apply(graph: Graph, planner: Planner) -> None:
-    def merge(_: Hashable, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
-        return planner.merge(graph, "loops", ready, functools.partial(_propose, graph, planner))
+class Merger(GroupRule):
+    def keys(self) -> Iterator[tuple[JaxprEqn, Hashable]]:
+        for eqn in filter(is_plain_scan, self.graph.of_kind(["scan"])):
+            if compat.contains(eqn.params["jaxpr"], self._is_worth_joining):
+                yield eqn, (eqn.params["length"], eqn.params["unroll"], eqn.ctx)
 
-    def is_worth_joining(eqn: JaxprEqn) -> bool:
+    def match(self, key: Hashable, members: Sequence[JaxprEqn]) -> Match:
+        joined = functools.partial(_joined, self.graph, self.planner, members)
+        # A processor may run two loops side by side, on two threads.
+        return Match(joined, members, is_same_work=not self.planner.is_cpu)
+
+    def _is_worth_joining(self, eqn: JaxprEqn) -> bool:
         """XLA:CPU makes one kernel of a whole loop of tiny arrays, but not of several joined."""
-        is_fused = planner.is_cpu and not planner.options.forced and is_contraction(eqn)
-        sizes = (planner.entries(x) for x in eqn.invars)
-        return max(sizes) > FUSED_ENTRIES if is_fused else is_contraction(eqn)
-
-    keys = [
-        (eqn, (eqn.params["length"], eqn.params["unroll"], eqn.ctx))
-        for eqn in graph.of_kind(["scan"])
-        if is_plain_scan(eqn) and compat.contains(eqn.params["jaxpr"], is_worth_joining)
-    ]
-    if buckets := buckets_by_key(keys, merge):
-        sweep(graph, lambda eqn: buckets.get(eqn, ()))
+        if not is_contraction(eqn) or not self.planner.is_cpu or self.planner.options.forced:
+            return is_contraction(eqn)
+        return max(map(self.planner.entries, eqn.invars)) > CPU.fused_matrix_entries
 
 
-def _propose(graph: Graph, planner: Planner, members: Sequence[JaxprEqn]) -> Proposal:
+def _joined(graph: Graph, planner: Planner, members: Sequence[JaxprEqn]) -> Replacements:
     first, body = members[0], Graph(members[0].params["jaxpr"])
     body.effects = frozenset().union(*(eqn.params["jaxpr"].effects for eqn in members))
     inputs: dict[str, dict[Var, Atom]] = {"consts": {}, "initial": {}, "xs": {}}
@@ -71,8 +70,6 @@ def _propose(graph: Graph, planner: Planner, members: Sequence[JaxprEqn]) -> Pro
         stored.update(zip(loop.ys, outputs[len(loop.carries) :]))
     body.set_outputs([*carried.values(), *stored.values()])
     results: dict[Var, Atom] = dict(
-        zip([*carried, *stored], add_scan(graph, unscoped(first), body, **inputs))
+        zip([*carried, *stored], add_loop(graph, unscoped(first), body, **inputs))
     )
-    results |= {y: in_step(graph.source(y), results[y]) for y in stored}
-    # A processor may run two loops side by side, on two threads.
-    return Proposal(results, is_same_work=not planner.is_cpu)
+    return results | {y: in_step(graph.source(y), results[y]) for y in stored}

@@ -3,7 +3,7 @@
 A sampler carries its log-density along, though each step only needs the gradient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +13,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, name_of
+from jaxfuse._base.platforms import copying
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, entries, is_on_device, shape
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.loop import Carry, Loop
+from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import ARITHMETIC, CONTRACTIONS, ELEMENTWISE, REDUCTIONS
 from jaxfuse._graph.splice import can_splice, splice
 
@@ -26,13 +27,13 @@ OPERATIONS = CONTRACTIONS | REDUCTIONS
 LEAST_ENTRIES = 2**10
 
 
-def apply(loop: Loop, planner: Planner) -> None:
+def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     if not isinstance(loop.steps, int) or not all(map(is_on_device, loop.eqn.invars)):
         return
     for carry in list(loop.carries):
         loop.body.settle()
         if _is_unread(loop, carry) and (own := _serving_only(loop.body, _next(loop, carry))):
-            _offer(loop, planner, carry, own)
+            yield from _after_the_loop(loop, planner, carry, own)
 
 
 def _next(loop: Loop, carry: Carry) -> Atom:
@@ -64,7 +65,9 @@ def _serving_only(body: Graph, value: Atom) -> list[JaxprEqn]:
     return own if is_large else []
 
 
-def _offer(loop: Loop, planner: Planner, carry: Carry, own: Sequence[JaxprEqn]) -> None:
+def _after_the_loop(
+    loop: Loop, planner: Planner, carry: Carry, own: Sequence[JaxprEqn]
+) -> Iterator[Match]:
     body, outer, value = loop.body, loop.outer, _next(loop, carry)
     # The other carries are at hand after the loop, as the last step left them.
     finals = ((_next(loop, c), c.final) for c in loop.carries if body.users.get(c.inner))
@@ -77,12 +80,12 @@ def _offer(loop: Loop, planner: Planner, carry: Carry, own: Sequence[JaxprEqn]) 
     earlier = {c: Var(c.final.aval) for c in loop.carries if c.inner in used}
     slices = {x: whole for x, whole in loop.xs.items() if x in used}
     ran = Var(_type_of_condition(loop))
-    is_plain = can_splice(outer, [*slices.values()], whole=(0,)) and all(map(_is_pure, steps))
-    if not is_plain or not (loop.is_scan or can_splice(outer, [carry.final])):
+    may_move = can_splice(outer, [*slices.values()], whole=(0,)) and all(map(_is_pure, steps))
+    if not may_move or not (loop.is_scan or can_splice(outer, [carry.final])):
         return
 
-    def propose(members: Sequence[JaxprEqn]) -> Proposal:
-        build = loop.builder_outside(members[0])
+    def once() -> Replacements:
+        build = loop.builder_outside(own[0])
         outer.specs.update({var: outer.spec(c.final) for c, var in earlier.items()})
         outer.specs[ran] = ((),) * len(shape(ran))
         values = loop.consts | known | {c.inner: var for c, var in earlier.items()}
@@ -93,27 +96,24 @@ def _offer(loop: Loop, planner: Planner, carry: Carry, own: Sequence[JaxprEqn]) 
         result = values[value]  # pyright: ignore[reportArgumentType]
         if not loop.is_scan:
             (result,) = splice(build, _where_it_ran, ran, result, carry.initial)
-        # The estimate takes any elementwise operation for one instruction.
-        slow = (e.outvars[0] for e in own if name_of(e) in ELEMENTWISE - ARITHMETIC)
-        # And what has another reader too is stored for the two.
-        shared = {
-            x for e in own for x in e.invars if body.producer(x, *ELEMENTWISE) not in (None, *own)
-        }
-        saved = planner.entries(*slow, *shared) - planner.entries(*earlier.values())
-        rest = [eqn for eqn in own if eqn not in members]
-        return Proposal(
-            {carry.final: result}, rest, loop, also_saved=loop.steps * saved * planner.prices.copy
-        )
+        return {carry.final: result}
 
-    if offer := planner.choose(outer, "last", [own[:1]], propose, body):
+    def carry_what_it_needs() -> None:
         for each, var in earlier.items():
             loop.add_carry(each.initial, each.inner, var)
         if not loop.is_scan:
             builders = loop.builder_outside(own[0]), Builder(body, own[0])
             no, yes = (_flags(build, ran, x) for build, x in zip(builders, (False, True)))
             loop.add_carry(no, yes, ran)
-        outer.redirect(offer.proposal.replacements)
-        loop.hand_on(carry)
+
+    # The estimate takes any elementwise operation for one instruction.
+    slow = (eqn.outvars[0] for eqn in own if name_of(eqn) in ELEMENTWISE - ARITHMETIC)
+    # And what has another reader too is stored for the two.
+    read = {x for eqn in own for x in eqn.invars if isinstance(x, Var)}
+    shared = (x for x in read if body.producer(x, *ELEMENTWISE) not in (None, *own))
+    avoids = copying(planner.entries(*slow, *shared) - planner.entries(*earlier.values()))
+    settings = {"leaves_the_loop": True, "if_accepted": carry_what_it_needs}
+    yield Match(once, own[:1], own, avoids=avoids * loop.steps, **settings)
 
 
 def _type_of_condition(loop: Loop) -> Any:

@@ -14,13 +14,16 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.platforms import Work, copying
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.graph import Fact, Graph
-from jaxfuse._graph.loop import Loop, add_scan, is_plain_scan
-from jaxfuse._graph.primitives import ARITHMETIC, CUTS, ELEMENTWISE, VIEWS
+from jaxfuse._graph.loop import Loop, add_loop, is_plain_scan
+from jaxfuse._graph.match import Match, Replacements
+from jaxfuse._graph.primitives import ARITHMETIC, CONTRACTIONS, CUTS, ELEMENTWISE, VIEWS
 
+# It is worth a look only in a program that has a dot or a convolution.
+OPERATIONS, NEEDS, TAKES_ANY_OPERANDS = ["scan"], CONTRACTIONS, True
 # SciPy's capacities are 32-bit integers.
 _ALL_COSTS, _UNCUTTABLE = 2**24, 2**26
 
@@ -33,22 +36,21 @@ class Choice(NamedTuple):
     repeated: list[JaxprEqn]
 
 
-def apply(graph: Graph, planner: Planner) -> None:
-    gone: set[JaxprEqn] = set()
-    for eqn in filter(is_plain_scan, graph.of_kind(["scan"])):
-        if eqn in gone:
-            continue
-        readers = {y: graph.sole_user(y) for y in eqn.outvars[compat.scan_counts(eqn)[1] :]}
-        readers = {y: user for y, user in readers.items() if user and _reads_slices(graph, user, y)}
-        if not readers or (reader := statistics.mode(readers.values())) in gone:
-            continue
-        writer = Loop.opened(graph, eqn, planner.options)
-        stored = zip(writer.ys, writer.body.outputs[len(writer.carries) :])
-        choice = _choose(writer, planner, {y: x for y, x in stored if readers.get(y) is reader})
-        if choice is not None:
-            propose = functools.partial(_propose, writer, choice, planner)
-            if planner.rewrite(graph, "recompute", [eqn, reader], propose):
-                gone.update([eqn, reader])
+def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
+    ys = eqn.outvars[compat.scan_counts(eqn)[1] :] if is_plain_scan(eqn) else ()
+    readers = {y: x for y in ys if (x := graph.sole_user(y)) and _reads_slices(graph, x, y)}
+    if not readers:
+        return None
+    writer, reader = Loop.opened(graph, eqn, planner.options), statistics.mode(readers.values())
+    stored = zip(writer.ys, writer.body.outputs[len(writer.carries) :])
+    choice = _choose(writer, planner, {y: x for y, x in stored if readers.get(y) is reader})
+    if choice is None:
+        return None
+    # In a narrow type, XLA:CPU converts around each operation that is repeated.
+    types = (aval(y).dtype for y in choice.passed)
+    is_narrow = any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in types)
+    both = functools.partial(_both_loops, writer, reader, choice, planner)
+    return Match(both, [eqn, reader], is_same_work=not (is_narrow and planner.is_cpu))
 
 
 def _reads_slices(graph: Graph, eqn: JaxprEqn, value: Var) -> bool:
@@ -76,7 +78,7 @@ def _choose(writer: Loop, planner: Planner, passed: dict[Var, Atom]) -> Choice |
 
     def cost(value: Var) -> float:
         entries = planner.entries(value) * aval(value).dtype.itemsize / 4
-        seconds = planner.prices.launch + entries * planner.prices.copy
+        seconds = planner.platform.seconds(Work(launches=1) + copying(entries))
         return seconds / 2 if value in at_hand else seconds
 
     given, made = _minimum_cut(needs, [x for x in wanted if x in needs], list(map(cost, needs)))
@@ -113,17 +115,15 @@ def _minimum_cut(
     return [x for x in needs if node[x] in reached and node[x] + 1 not in reached], made
 
 
-def _propose(
-    writer: Loop, choice: Choice, planner: Planner, members: Sequence[JaxprEqn]
-) -> Proposal:
+def _both_loops(writer: Loop, eqn: JaxprEqn, choice: Choice, planner: Planner) -> Replacements:
     graph, invariant, count = writer.outer, writer.invariants(), len(writer.carries)
-    reader = Loop.opened(graph, members[1], planner.options)
+    reader = Loop.opened(graph, eqn, planner.options)
     results = list(zip(writer.eqn.outvars, writer.body.outputs))
     kept = [(old, x) for old, x in results if old not in choice.passed]
     stored = [x for _, x in kept[count:]]
     stored += [x for x in choice.given if x not in (*invariant, *writer.xs, *stored)]
     writer.body.set_outputs([*writer.body.outputs[:count], *stored])
-    written = add_scan(graph, writer.eqn, writer.body, writer.consts, writer.initial, writer.xs)
+    written = add_loop(graph, writer.eqn, writer.body, writer.consts, writer.initial, writer.xs)
     arrays = {x: y for x, y in zip(stored, written[count:]) if isinstance(x, Var)} | writer.xs
 
     body = reader.body
@@ -139,14 +139,8 @@ def _propose(
     for inner in reader.xs.keys() - xs.keys():
         value = choice.passed[reader.xs[inner]]  # pyright: ignore[reportArgumentType]
         body.redirect({inner: values[value] if isinstance(value, Var) else value})
-    read = add_scan(graph, reader.eqn, body, reader.consts, reader.initial, xs)
-    replacements = dict(zip((old for old, _ in kept), written)) | dict(
-        zip(members[1].outvars, read)
-    )
-    # In a narrow type, XLA:CPU converts around each operation that is repeated.
-    types = (aval(y).dtype for y in choice.passed)
-    is_narrow = any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in types)
-    return Proposal(replacements, is_same_work=not (is_narrow and planner.is_cpu))
+    read = add_loop(graph, reader.eqn, body, reader.consts, reader.initial, xs)
+    return dict(zip((old for old, _ in kept), written)) | dict(zip(eqn.outvars, read))
 
 
 def _repeat(body: Graph, eqns: Sequence[JaxprEqn], values: dict[Var, Atom]) -> None:

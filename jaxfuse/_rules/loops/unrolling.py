@@ -4,31 +4,25 @@ import functools
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import name_of
-from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
+from jaxfuse._base.platforms import Work
 from jaxfuse._graph import sharding
-from jaxfuse._graph.bodies import WITH_BODIES
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.graph import Refusal
 from jaxfuse._graph.load import restacking
 from jaxfuse._graph.loop import Loop
+from jaxfuse._graph.match import Match, Replacements
 
 
-def offer_to_unroll(
-    loop: Loop, planner: Planner, rule: str, stacks: Sequence[JaxprEqn] = ()
-) -> bool:
+def unrolled(loop: Loop, avoids: Work, stacks: Sequence[JaxprEqn] = ()) -> Match:
     """`stacks` join layers that are stored apart, and are then no longer needed."""
-    graph = loop.outer
-    offer = planner.choose(graph, rule, [[loop.eqn]], functools.partial(_propose, loop, stacks))
-    if offer:
-        loop.successors = [eqn for eqn in offer.added if name_of(eqn) in WITH_BODIES]
-        planner.carry_out(offer)
-    return offer is not None
+    steps, is_reserved = functools.partial(_steps, loop), bool(stacks)
+    return Match(
+        steps, [loop.eqn], stacks, avoids=avoids, is_same_work=True, is_reserved=is_reserved
+    )
 
 
-def _propose(loop: Loop, stacks: Sequence[JaxprEqn], members: Sequence[JaxprEqn]) -> Proposal:
-    (eqn,), graph, count = members, loop.outer, len(loop.carries)
+def _steps(loop: Loop) -> Replacements:
+    eqn, graph, count = loop.eqn, loop.outer, len(loop.carries)
     if loop.recomputes:
         raise Refusal("Unrolling it would store what `checkpoint` is meant to save.")
     build = Builder(graph, eqn)
@@ -48,5 +42,4 @@ def _propose(loop: Loop, stacks: Sequence[JaxprEqn], members: Sequence[JaxprEqn]
         if graph.mesh is not None:
             sharding.propagate_forward(graph, added)
     ys = [build.stack(column, 0) for column in zip(*(stored[step] for step in sorted(stored)))]
-    replacements = dict(zip(eqn.outvars, [*carried, *ys]))
-    return Proposal(replacements, stacks, is_reserved=bool(stacks))
+    return dict(zip(eqn.outvars, [*carried, *ys]))

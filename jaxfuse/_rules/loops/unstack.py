@@ -3,22 +3,26 @@
 Each step then reads its own arrays, where a scan would copy its slice of every weight.
 """
 
+from collections.abc import Iterator
+
 from jax.extend.core import Var
 from jaxfuse._base.compat import Atom, aval
+from jaxfuse._base.platforms import Work
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.load import restacking
 from jaxfuse._graph.loop import Loop, is_plain_scan
-from jaxfuse._rules.loops.unrolling import offer_to_unroll
+from jaxfuse._graph.match import Match
+from jaxfuse._rules.loops.unrolling import unrolled
 
 
-def apply(loop: Loop, planner: Planner) -> None:
+def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     graph = loop.outer
     stacks = [stack for x in loop.xs.values() if (stack := restacking(graph, x))]
     stacks = list(dict.fromkeys(stacks))
-    if stacks and is_plain_scan(loop.eqn) and offer_to_unroll(loop, planner, "unstack", stacks):
-        return
+    if stacks and is_plain_scan(loop.eqn):
+        yield unrolled(loop, Work(), stacks)
     # The scan over layers may be inside this loop, as in decoding.
     for inner, value in list(loop.consts.items()):
         if (stack := restacking(graph, value)) and loop.body.users.get(inner):

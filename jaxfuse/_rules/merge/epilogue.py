@@ -2,24 +2,22 @@
 
 import contextlib
 import functools
-import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import aval, name_of
-from jaxfuse._choose.planner import Planner, Propose
-from jaxfuse._choose.proposal import Offer, Proposal
+from jaxfuse._choose.offer import Offer
+from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._graph.load import is_unpacking
+from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import ARITHMETIC, CUTS, JOINS, REDUCTIONS
 from jaxfuse._graph.schedule import Bucket, Merge, sweep
+from jaxfuse._rules.drivers.groups import GroupRule
 from jaxfuse._rules.merge import lockstep
-
-# Smaller reductions stay in the cache and on one thread, and measure slower when they are joined.
-LEAST_REDUCED = 2048
 
 
 def sweep_with_epilogues(
@@ -33,7 +31,7 @@ def sweep_with_epilogues(
     epilogues = _Epilogues(graph, planner, {bucket.expected for bucket in groups})
     for bucket in groups:
         bucket.merge = functools.partial(epilogues.follow, bucket.merge)
-    sweep(graph, lambda eqn: dots.get(eqn) or epilogues.match(eqn))
+    sweep(graph, lambda eqn: dots.get(eqn) or epilogues.buckets_of(eqn))
 
 
 @dataclass
@@ -43,9 +41,12 @@ class _Chain:
     accepted: bool = False
 
 
-class _Epilogues:
+class _Epilogues(GroupRule):
+    """A key is the split whose pieces the members read. Those appear during another's sweep."""
+
     def __init__(self, graph: Graph, planner: Planner, group_sizes: set[int]) -> None:
-        self.graph, self.planner, self.group_sizes = graph, planner, group_sizes
+        super().__init__("epilogue", graph, planner)
+        self.group_sizes = group_sizes
         self.chains: dict[JaxprEqn, _Chain] = {}
         self.branch_counts: set[int] = set()
         self.buckets: dict[Hashable, Bucket] = {}
@@ -53,6 +54,20 @@ class _Epilogues:
         self.branch: dict[JaxprEqn, int] = {}
         # The axis that merged branches lie along, by their number and shape.
         self.merged_axes: dict[Hashable, int] = {}
+
+    def keys(self) -> tuple[()]:
+        return ()
+
+    def match(self, key: JaxprEqn, members: Sequence[JaxprEqn]) -> Match:
+        def once() -> Replacements:
+            build, short = Builder(self.graph, members[0]), self.planner.platform.short_axis
+            pieces = lockstep.run_once(build, key, members, short)
+            # The new split stands in for the old one.
+            removed.append(self.graph.source(pieces[0]))
+            return {eqn.outvars[0]: piece for eqn, piece in zip(members, pieces)}
+
+        removed: list[JaxprEqn] = []
+        return Match(once, members, removed, is_same_work=True)
 
     def follow(self, merge: Merge, ready: list[JaxprEqn]) -> Iterable[JaxprEqn]:
         merged = list(merge(ready))
@@ -62,7 +77,7 @@ class _Epilogues:
             self.group_sizes.add(len(merged))
         return merged
 
-    def match(self, eqn: JaxprEqn) -> Sequence[Bucket]:
+    def buckets_of(self, eqn: JaxprEqn) -> Sequence[Bucket]:
         name = name_of(eqn)
         if name in CUTS and is_unpacking(eqn):
             self.chains.setdefault(eqn, _Chain())
@@ -98,19 +113,13 @@ class _Epilogues:
         if len(ready) < len(cut.outvars):
             return ()
         members, chain = sorted(ready, key=self.branch.__getitem__), self.chains[cut]
-
-        def propose(members: Sequence[JaxprEqn]) -> Proposal:
-            pieces = lockstep.run_once(Builder(self.graph, members[0]), cut, members)
-            replacements = {eqn.outvars[0]: piece for eqn, piece in zip(members, pieces)}
-            # The new split stands in for the old one.
-            return Proposal(replacements, [self.graph.source(pieces[0])], is_same_work=True)
-
         if self._gains_nothing(members[0]) and not self.planner.options.forced:
             return ()
         if chain.accepted:
-            merged = self._extend(members, propose)
+            offer = Offer(self.graph, self.name, self.match(cut, members))
+            merged = members if self.planner.decide([offer], is_further_step=True).accepted else ()
         else:
-            merged = self.planner.merge(self.graph, "epilogue", members, propose)
+            merged = self.merge(cut, members)
         if merged and (new := self.graph.producer(self.graph.current(members[0].outvars[0]))):
             chain.accepted = True
             self._continue(chain, new)
@@ -119,7 +128,7 @@ class _Epilogues:
     def _gains_nothing(self, eqn: JaxprEqn) -> bool:
         """XLA:CPU moves a branch's last cheap steps past the split again, at a cost in threads."""
         operands = (x for x in eqn.invars if isinstance(x, Var))
-        is_packed = any(self.graph.reuse_of([x]) == math.inf for x in operands)
+        is_packed = any(self.graph.is_packed([x]) for x in operands)
         last: JaxprEqn | None = eqn
         while last and name_of(last) in ARITHMETIC and self.planner.is_cpu and not is_packed:
             users = set(self.graph.users.get(last.outvars[0], ()))
@@ -133,7 +142,7 @@ class _Epilogues:
         if name_of(eqn) not in REDUCTIONS:
             return False
         before, after = (self.planner.entries(x) for x in (eqn.invars[0], *eqn.outvars))
-        return after < before < LEAST_REDUCED
+        return after < before < self.planner.platform.joined_reduction_entries
 
     def _continue(self, chain: _Chain, cut: JaxprEqn) -> None:
         self.chains[cut] = chain
@@ -152,11 +161,6 @@ class _Epilogues:
         if len(cut.outvars) in self.branch_counts:
             self.chains.setdefault(cut, _Chain())
         return ready
-
-    def _extend(self, members: Sequence[JaxprEqn], propose: Propose) -> Sequence[JaxprEqn]:
-        with contextlib.suppress(Refusal):
-            return self.planner.extend(Offer(self.graph, "epilogue", members, propose(members)))
-        return ()
 
     def _undo(self, join: JaxprEqn) -> None:
         """Drop a split that the program joins up again."""

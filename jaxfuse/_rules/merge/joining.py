@@ -1,6 +1,6 @@
 """What the rules that join operands have in common."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval
@@ -41,7 +41,7 @@ def flattened(build: Builder, operands: Sequence[Operand], *roles: str) -> list[
     return [operand.arranged(build, operands[0].storage_order, roles) for operand in operands]
 
 
-def joining_order(graph: Graph, choices: dict[JaxprEqn, Sequence[Atom]]) -> list[JaxprEqn]:
+def joining_order(graph: Graph, choices: Mapping[JaxprEqn, Sequence[Atom]]) -> list[JaxprEqn]:
     """Members in an order that lets a join undo a split, or repeat the forward pass's join.
 
     `choices` gives the operands of each member that will be joined.

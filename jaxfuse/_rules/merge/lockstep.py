@@ -15,14 +15,15 @@ from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
 # These need branches of one shape, which can be given an axis of their own.
 WITH_AXES = REDUCTIONS | VIEWS | {"slice"}
 NOT_BROADCASTING = ("select_n", "clamp", "add_any")
-# XLA:CPU reduces a short last axis several times more slowly than it combines its entries.
-SHORT_AXIS = 8
 PAIRWISE = {"reduce_sum": lax.add, "reduce_max": lax.max, "reduce_min": lax.min}
 SUPPORTED = (ELEMENTWISE - {"pvary"}) | WITH_AXES
 
 
-def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list[Atom]:
-    """The result of each member. They are in the order of the pieces of `cut`."""
+def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn], short: int) -> list[Atom]:
+    """The result of each member. They are in the order of the pieces of `cut`.
+
+    A reduction over a last axis of up to `short` entries is written out.
+    """
     first, axis = members[0], cut.params["axis"]
     columns = list(zip(*(eqn.invars for eqn in members)))
     results = [shape(eqn.outvars[0]) for eqn in members]
@@ -40,6 +41,10 @@ def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn]) -> list
         return build.split(_elementwise(build, first, operands, whole), widths, axis)
     if len(set(results)) > 1:
         raise Refusal("The branches differ in shape.")
+    if name_of(first) in REDUCTIONS and first.params.get("out_sharding") is None:
+        axes = tuple(a + (a >= axis) for a in first.params["axes"])
+        reduced = _reduced(build, first, build.stack(columns[0], axis), axes, short)
+        return build.unstack(reduced, axis - sum(a < axis for a in axes))
     if name_of(first) in WITH_AXES:
         return build.unstack(*_with_branch_axis(build, first, build.stack(columns[0], axis), axis))
     axis = axis if len(shape(cut.outvars[0])) == len(results[0]) else 0
@@ -83,10 +88,10 @@ def _stacked(build: Builder, column: Sequence[Atom], result: Shape, axis: int) -
     return build.stack([build.broadcast(x, common) for x in column], axis)
 
 
-def _reduced(build: Builder, eqn: JaxprEqn, x: Atom, axes: tuple[int, ...]) -> Atom:
+def _reduced(build: Builder, eqn: JaxprEqn, x: Atom, axes: tuple[int, ...], short: int) -> Atom:
     combine = PAIRWISE.get(name_of(eqn))
     size = shape(x)[-1]
-    is_short = axes == (len(shape(x)) - 1,) and isinstance(size, int) and 0 < size <= SHORT_AXIS
+    is_short = axes == (len(shape(x)) - 1,) and isinstance(size, int) and 0 < size <= short
     if not (
         combine and is_short and aval(x).dtype.itemsize >= 4 and build.graph.shards(x, -1) == 1
     ):
@@ -106,9 +111,6 @@ def _with_branch_axis(build: Builder, eqn: JaxprEqn, x: Atom, axis: int) -> tupl
     reshards = name in VIEWS and any(explicit_spec(eqn.outvars[0])) and not any(explicit_spec(x))
     if params.get("out_sharding") is not None or reshards:
         raise Refusal("The branches reshard their results.")
-    if name in REDUCTIONS:
-        reduced = _reduced(build, eqn, x, shifted(params["axes"], axis))
-        return reduced, axis - sum(a < axis for a in params["axes"])
     if name == "broadcast_in_dim":
         kept = params["broadcast_dimensions"]
         place = kept[axis - 1] + 1 if axis else 0

@@ -1,28 +1,25 @@
 """The "shared" rule: dots or convolutions with an operand in common become one, plus a split."""
 
-import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import Atom, aval
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction, Operand, contractions, swapped_order
 from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.match import Match, Replacements, refused
 from jaxfuse._graph.primitives import ELEMENTWISE
-from jaxfuse._graph.schedule import buckets_by_key
+from jaxfuse._graph.schedule import Bucket
+from jaxfuse._rules.drivers.groups import GroupRule
 from jaxfuse._rules.merge import joining
 from jaxfuse._rules.merge.epilogue import sweep_with_epilogues
 
-# Merged dots may share an operand in turn, as when several inputs meet several weights.
-MOST_PASSES = 3
-# Up to this size, XLA:GPU's DotMerger joins dots that share an operand. It fuses its join into the
-# dot, which is worth more than merging the epilogues of a few.
-DOT_MERGER_BYTES, LEAST_TAKEN_FROM_XLA = 64 * 2**20, 4
+# Where XLA itself would join dots, it fuses its join into the dot. That is worth more than merging
+# the epilogues of fewer than this.
+LEAST_TAKEN_FROM_XLA = 4
 
 
 class Key(NamedTuple):
@@ -46,76 +43,78 @@ DIFFERENCES = {
 ACCIDENTS = ("settings", "types", "tags")
 
 
-def apply(graph: Graph, planner: Planner) -> None:
-    for attempt in range(MOST_PASSES):
-        if not _Pass(graph, planner).run(explain_misses=attempt == 0):
-            return
-
-
-class _Pass:
-    def __init__(self, graph: Graph, planner: Planner) -> None:
-        self.graph, self.planner = graph, planner
+class Merger(GroupRule):
+    def __init__(self, name: str, graph: Graph, planner: Planner) -> None:
+        super().__init__(name, graph, planner)
+        # For each dot and key, the side of the operand that it shares.
         self.sides: dict[tuple[JaxprEqn, Key], int] = {}
         self.waves: dict[Key, list[Sequence[JaxprEqn]]] = defaultdict(list)
         self.merged: set[JaxprEqn] = set()
-        for op in contractions(graph):
-            for side in 1, 0:
-                if graph.sole_user(op.eqn.invars[side]) is None:
-                    self.sides[op.eqn, _key(graph, op, side)] = side
 
-    def run(self, explain_misses: bool) -> bool:
-        buckets = buckets_by_key(self.sides, self._merge)
-        if buckets:
-            sweep_with_epilogues(self.graph, self.planner, buckets)
-        if explain_misses and self.planner.record.explaining:
+    def keys(self) -> Iterable[tuple[JaxprEqn, Hashable]]:
+        for op in contractions(self.graph):
+            for side in 1, 0:
+                if self.graph.sole_user(op.eqn.invars[side]) is None:
+                    self.sides[op.eqn, _key(self.graph, op, side)] = side
+        return self.sides
+
+    def match(self, key: Key, members: Sequence[JaxprEqn]) -> Match:
+        graph, own = self.graph, {eqn: [self._own(key, eqn)] for eqn in members}
+
+        def joined() -> Replacements:
+            ordered = joining.joining_order(graph, own)
+            ops = [(Contraction.of(eqn), self.sides[eqn, key]) for eqn in ordered]
+            return _join(Builder(graph, members[0]), ops)
+
+        if not self._is_joined_by_xla(key, members):
+            return Match(joined, members)
+        is_invariant = graph.reuse_of(x for eqn in members for x in eqn.invars) > 1
+        if len(members) < LEAST_TAKEN_FROM_XLA or is_invariant:
+            return refused(
+                members, "XLA joins these itself, and too few operations follow to merge."
+            )
+        purpose = "XLA would join these too. Doing it here lets what follows be merged."
+        return Match(joined, members, prepares=purpose)
+
+    def weight(self, key: Key, eqn: JaxprEqn) -> int:
+        return self.planner.entries(self._own(key, eqn))
+
+    def price_key(self, key: Key, members: Sequence[JaxprEqn]) -> Hashable:
+        """Equal in repeated layers, where each has inputs of its own for weights."""
+        graph, shared, own = self.graph, key.operand, {x: self._own(key, x) for x in members}
+        are_inputs = all(graph.sole_user(x) and not graph.producer(x) for x in own.values())
+        is_computed = graph.viewed(shared) is shared and graph.producer(shared, *ELEMENTWISE)
+        if not are_inputs or not is_computed or graph.mesh is not None:
+            return None
+        kinds = (
+            (self.sides[eqn, key], aval(x), graph.reuse_of([x]), *eqn.params.values())
+            for eqn, x in own.items()
+        )
+        return aval(shared), graph.reuse_of([shared]), *key[1:], *kinds
+
+    def sweep(self, buckets: Mapping[JaxprEqn, Sequence[Bucket]]) -> None:
+        sweep_with_epilogues(self.graph, self.planner, buckets)
+
+    def merge(self, key: Key, ready: Sequence[JaxprEqn]) -> Sequence[JaxprEqn]:
+        self.waves[key].append(ready)
+        self.merged.update(merged := super().merge(key, ready))
+        return merged
+
+    def finish(self, is_first_pass: bool) -> bool:
+        if is_first_pass and self.planner.record.explaining:
             self._explain_misses()
         # Only dots that shared both their operands can leave merged dots that share one.
         return len(self.merged) > 2 and len(self.sides) > len({eqn for eqn, _ in self.sides})
 
-    def _merge(self, key: Any, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
-        self.waves[key].append(ready)
-        own = {eqn: eqn.invars[1 - self.sides[eqn, key]] for eqn in ready}
+    def _own(self, key: Key, eqn: JaxprEqn) -> Atom:
+        return eqn.invars[1 - self.sides[eqn, key]]
 
-        def propose(members: Sequence[JaxprEqn]) -> Proposal:
-            ordered = joining.joining_order(self.graph, {eqn: [own[eqn]] for eqn in members})
-            ops = [(Contraction.of(eqn), self.sides[eqn, key]) for eqn in ordered]
-            joined = _join(Builder(self.graph, members[0]), ops)
-            if not self._is_for_dot_merger(members, [own[eqn] for eqn in members]):
-                return joined
-            is_invariant = self.graph.reuse_of(x for eqn in members for x in eqn.invars) > 1
-            if len(members) < LEAST_TAKEN_FROM_XLA or is_invariant:
-                raise Refusal("XLA joins these itself, and too few operations follow to merge.")
-            purpose = "XLA would join these too. Doing it here lets what follows be merged."
-            return replace(joined, prepares=purpose)
-
-        def weight(eqn: JaxprEqn) -> int:
-            return self.planner.entries(own[eqn])
-
-        merged = self.planner.merge(
-            self.graph, "shared", ready, propose, weight, self._price_key(key, own)
-        )
-        self.merged.update(merged)
-        return merged
-
-    def _price_key(self, key: Key, own: Mapping[JaxprEqn, Atom]) -> Hashable:
-        """Equal in repeated layers, where each has plain inputs of its own for weights."""
-        graph, shared = self.graph, key.operand
-        is_plain = all(graph.sole_user(x) and not graph.producer(x) for x in own.values())
-        is_computed = graph.viewed(shared) is shared and graph.producer(shared, *ELEMENTWISE)
-        if not is_plain or not is_computed or graph.mesh is not None:
-            return None
-        members = (
-            (self.sides[eqn, key], aval(x), graph.reuse_of([x]), *eqn.params.values())
-            for eqn, x in own.items()
-        )
-        return graph, aval(shared), graph.reuse_of([shared]), *key[1:], *members
-
-    def _is_for_dot_merger(self, members: Sequence[JaxprEqn], joined: Sequence[Atom]) -> bool:
-        planner, is_packed = self.planner, self.graph.reuse_of(joined) == math.inf
-        if planner.platform != "gpu" or planner.options.forced or is_packed:
+    def _is_joined_by_xla(self, key: Key, members: Sequence[JaxprEqn]) -> bool:
+        planner, most = self.planner, self.planner.platform.joined_dot_bytes
+        if not most or planner.options.forced or not Contraction.of(members[0]).is_dot:
             return False
         sizes = (4 * planner.entries(*eqn.invars, *eqn.outvars) for eqn in members)
-        return Contraction.of(members[0]).is_dot and max(sizes) <= DOT_MERGER_BYTES
+        return max(sizes) <= most and not self.graph.is_packed(self._own(key, x) for x in members)
 
     def _explain_misses(self) -> None:
         kinds: dict[Atom, dict[Key, JaxprEqn]] = defaultdict(dict)
@@ -153,7 +152,7 @@ def _key(graph: Graph, op: Contraction, side: int) -> Key:
     )
 
 
-def _join(build: Builder, members: Sequence[tuple[Contraction, int]]) -> Proposal:
+def _join(build: Builder, members: Sequence[tuple[Contraction, int]]) -> Replacements:
     graph = build.graph
     first, side = members[0]
     if first.groups[1] > 1 or (first.groups[0] > 1 and side == 0):
@@ -190,7 +189,7 @@ def _join(build: Builder, members: Sequence[tuple[Contraction, int]]) -> Proposa
         if at != side:
             piece = build.transpose(piece, swapped_order(len(shared.batch), *map(len, free)))
         replacements[op.result] = piece
-    return Proposal(replacements)
+    return replacements
 
 
 def _paired_like(pattern: Operand, shared: Operand, own: Operand) -> Operand:

@@ -1,75 +1,73 @@
 """The "sum" rule: `a @ b + c @ d` becomes one dot, joined on the axis that it sums over."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import aval
+from jaxfuse._base.sequences import with_item
 from jaxfuse._choose.planner import Planner
-from jaxfuse._choose.proposal import Proposal
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.contraction import Contraction, Operand
 from jaxfuse._graph.graph import Graph, Refusal
+from jaxfuse._graph.match import Match, Replacements
+from jaxfuse._rules.drivers.groups import GroupRule
 from jaxfuse._rules.merge import joining
 from jaxfuse._rules.merge.terms import SUMS, Sum, Term, read_sum, runs, write_sum
 
 
-def apply(graph: Graph, planner: Planner) -> None:
-    read: set[JaxprEqn] = set()
-    sums = []
-    for root in reversed(graph.of_kind(SUMS)):
-        if root not in read:
-            sums.append(found := read_sum(graph, root))
-            read.update(found.additions)
-    for found in reversed(sums):
-        _Merger(graph, planner, found).merge()
+class Merger(GroupRule):
+    """A key is the last addition of a sum, and the number of a run of dots in it."""
 
+    def keys(self) -> Iterator[tuple[JaxprEqn, Hashable]]:
+        self._sums: dict[JaxprEqn, Sum] = {}
+        read: set[JaxprEqn] = set()
+        for root in reversed(self.graph.of_kind(SUMS)):
+            if root not in read:
+                self._sums[root] = found = read_sum(self.graph, root)
+                read.update(found.additions)
+                for number, run in enumerate(self._runs(found)):
+                    yield from ((term.op.eqn, (root, number)) for term in run if term.op)
 
-class _Merger:
-    def __init__(self, graph: Graph, planner: Planner, found: Sum) -> None:
-        self.graph, self.planner, self.root = graph, planner, found.additions[0]
-        self.terms, self.additions = found.terms, found.additions
-        self.by_dot = {term.op.eqn: term for term in self.terms if term.op}
-        self.offered: dict[frozenset[JaxprEqn], list[Term]] = {}
-
-    def merge(self) -> None:
-        if len(self.by_dot) < 2:
-            return
-        found = runs(self.terms, lambda term: key(self.graph, term))
-        groups = [[term.op.eqn for term in run if term.op] for run in found]
-        for members in groups:
-            merged = self.planner.merge(self.graph, "sum", members, self._propose, self._weight)
-            if merged:
-                self.terms = self.offered[frozenset(merged)]
-        if len(groups) > 1:
+    def _runs(self, found: Sum) -> list[list[Term]]:
+        if sum(term.op is not None for term in found.terms) < 2:
+            return []
+        own = runs(found.terms, lambda term: key(self.graph, term))
+        if len(own) > 1:
             reason = "They are added up, but differ in type, precision, sharding or layout."
-            if len({key(self.graph, run[0]) for run in found}) == 1:
+            if len({key(self.graph, run[0]) for run in own}) == 1:
                 reason = "They are added up, but the terms between them may be there to cancel."
-            self.planner.near_miss(self.graph, "sum", [eqns[0] for eqns in groups], reason)
+            firsts = [run[0].op.eqn for run in own if run[0].op]
+            self.planner.near_miss(self.graph, "sum", firsts, reason)
+        return own
 
-    def _weight(self, eqn: JaxprEqn) -> int:
+    def weight(self, key: Hashable, eqn: JaxprEqn) -> int:
         return self.planner.entries(*eqn.invars)
 
-    def _propose(self, members: Sequence[JaxprEqn]) -> Proposal:
-        build, (result,) = Builder(self.graph, members[0]), self.root.outvars
-        joined = [self.by_dot[eqn] for eqn in members]
-        refuse_differences(self.planner, joined)
-        taken = set(members)
-        places = [i for i, term in enumerate(self.terms) if term.op and term.op.eqn in taken]
-        if len({term.negative for term in joined}) == 1:
-            ordered = joining.joining_order(self.graph, {eqn: eqn.invars for eqn in members})
-            joined = [self.by_dot[eqn] for eqn in ordered]
-        pairs = [signed(build, self.planner, term, joined[0].negative) for term in joined]
-        value = joined[0].finish(build, join(build, pairs), len(members) == len(self.terms))
-        # The merged term takes the place of the last member, and the others keep their order.
-        terms, left_out = list(self.terms), set(places[:-1])
-        terms[places[-1]] = Term(value, joined[0].negative)
-        terms = [term for i, term in enumerate(terms) if i not in left_out]
-        self.offered[frozenset(members)] = terms
-        total = write_sum(Builder(self.graph, self.root), terms, aval(result).dtype)
-        steps = [eqn for term in joined for eqn in term.steps]
-        return Proposal({result: total}, [*self.additions[: len(self.terms)], *steps])
+    def match(self, key: tuple[JaxprEqn, int], members: Sequence[JaxprEqn]) -> Match:
+        graph, root, found, taken = self.graph, key[0], self._sums[key[0]], set(members)
+        places = [i for i, term in enumerate(found.terms) if term.op and term.op.eqn in taken]
+        by_dot = {term.op.eqn: term for i in places if (term := found.terms[i]).op}
+        after = Sum([], found.additions)
+
+        def merged() -> Replacements:
+            build, joined = Builder(graph, members[0]), list(by_dot.values())
+            refuse_differences(self.planner, joined)
+            if len({term.negative for term in joined}) == 1:
+                ordered = joining.joining_order(graph, {eqn: eqn.invars for eqn in by_dot})
+                joined = [by_dot[eqn] for eqn in ordered]
+            pairs = [signed(build, self.planner, term, joined[0].negative) for term in joined]
+            value = joined[0].finish(build, join(build, pairs), len(members) == len(found.terms))
+            # The merged term takes the place of the last member, and the others keep their order.
+            terms = with_item(found.terms, places[-1], Term(value, joined[0].negative))
+            left_out, (result,) = set(places[:-1]), root.outvars
+            after.terms.extend(term for i, term in enumerate(terms) if i not in left_out)
+            return {result: write_sum(Builder(graph, root), after.terms, aval(result).dtype)}
+
+        steps = [eqn for term in by_dot.values() for eqn in term.steps]
+        removed = [*found.additions[: len(found.terms)], *steps]
+        return Match(merged, members, removed, if_accepted=lambda: self._sums.update({root: after}))
 
 
 def refuse_differences(planner: Planner, terms: Sequence[Term]) -> None:

@@ -1,7 +1,7 @@
 """The decorator."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypedDict, TypeVar, Unpack, cast, overload
 
 from jaxfuse._base.buckets import Buckets
 from jaxfuse._base.options import Policy, disabled, parse_options
@@ -11,30 +11,22 @@ from jaxfuse._transform.decorating import wrappers
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@overload
-def combine_parallel(
-    fn: F,
-    *,
-    policy: Policy = ...,
-    rules: str | Iterable[str] | None = ...,
-    min_branches: int = ...,
-    platform: str | None = ...,
-    buckets: Buckets | None = ...,
-    time_budget: float = ...,
-) -> F: ...
+class _Options(TypedDict, total=False):
+    policy: Policy
+    rules: str | Iterable[str] | None
+    without: str | Iterable[str] | None
+    min_branches: int
+    platform: str | None
+    buckets: Buckets | None
+    time_budget: float
 
 
 @overload
-def combine_parallel(
-    fn: None = None,
-    *,
-    policy: Policy = ...,
-    rules: str | Iterable[str] | None = ...,
-    min_branches: int = ...,
-    platform: str | None = ...,
-    buckets: Buckets | None = ...,
-    time_budget: float = ...,
-) -> Callable[[F], F]: ...
+def combine_parallel(fn: F, **options: Unpack[_Options]) -> F: ...
+
+
+@overload
+def combine_parallel(fn: None = None, **options: Unpack[_Options]) -> Callable[[F], F]: ...
 
 
 def combine_parallel(
@@ -42,6 +34,7 @@ def combine_parallel(
     *,
     policy: Policy = "auto",
     rules: str | Iterable[str] | None = None,
+    without: str | Iterable[str] | None = None,
     min_branches: int = 2,
     platform: str | None = None,
     buckets: Buckets | None = None,
@@ -59,6 +52,7 @@ def combine_parallel(
             every legal merge is made. `"measure"`: a race on any device, whose winner is stored.
             A function: it is given each legal `Group`, and returns whether to merge it.
         rules: The names of [the rules](rules.md) to use, such as `"shared"`. None means all.
+        without: The names of rules to leave out, such as `["threefry"]`.
         min_branches: The smallest group to merge.
         platform: `"cpu"`, `"gpu"` or `"tpu"`: what the rewrites are chosen for. None means the
             platform that the function is lowered for.
@@ -73,7 +67,7 @@ def combine_parallel(
     >>> gated(jnp.ones((4, 8)), jnp.ones((8, 3)), jnp.ones((8, 3))).shape
     (4, 3)
     """
-    options = parse_options(policy, rules, min_branches, platform, buckets, time_budget)
+    options = parse_options(policy, rules, without, min_branches, platform, buckets, time_budget)
 
     def decorate(fn: F) -> F:
         if isinstance(fn, staticmethod | classmethod):

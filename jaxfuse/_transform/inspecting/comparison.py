@@ -14,15 +14,16 @@ from jaxfuse._base import allocator, ratios, timing
 from jaxfuse._base.jitted import jit
 from jaxfuse._base.reports import display
 from jaxfuse._base.reports.comparison import Comparison
+from jaxfuse._base.steps import ESTIMATED, WRITTEN
+from jaxfuse._engine import memory_check
 from jaxfuse._engine.profiling import Profiler
+from jaxfuse._engine.racing import race
 from jaxfuse._transform.carrying import lowering
 from jaxfuse._transform.carrying.transformations import call_program
 from jaxfuse._transform.inspecting.capture import Captured
 
-ROUNDS = 21
 
-
-def timed(found: Captured, rounds: int = ROUNDS) -> Comparison:
+def timed(found: Captured) -> Comparison:
     for path, operand in zip(found.program.paths, found.operands):
         if isinstance(operand, jax.ShapeDtypeStruct):
             raise TypeError(
@@ -41,9 +42,11 @@ def timed(found: Captured, rounds: int = ROUNDS) -> Comparison:
     # Each call gets its own copy of a ref, so that the caller's stays as it was.
     calls = [functools.partial(_run, version, operands) for version in versions]
     error = _largest_difference(*(run() for run in calls))
-    before, after = timing.race(calls, rounds)
+    before, after = race.run(
+        {WRITTEN: calls[0], ESTIMATED: calls[1]}, timing.Clock(), math.inf
+    ).values()
     low, middle, high = ratios.speedup(before, after)
-    memory = [getattr(version.memory_analysis(), "temp_size_in_bytes", 0) for version in versions]
+    memory = [x.temporary if x else 0 for x in map(memory_check.sizes_of, versions)]
     profile = profiler.entries(versions[0], calls[0])
     advice = _advice(calls[1])
     seconds = statistics.median(before), statistics.median(after)

@@ -12,25 +12,22 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jaxfuse._base import allocator, compat, failure, ratios, timing
+import jax.numpy as jnp
+from jaxfuse._base import allocator, compat, failure, timing
 from jaxfuse._base.compat import calls
 from jaxfuse._base.jitted import INLINE, jit, options_of_jit, static_among
 from jaxfuse._base.options import Options
 from jaxfuse._base.steps import WRITTEN, Check, Step
 from jaxfuse._engine import memory_check, profiling
-from jaxfuse._engine.racing import cross_check, heat, race, trial
+from jaxfuse._engine.racing import heat, race, results, trial, verdicts
 from jaxfuse._engine.racing.heat import Heat
 from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._transform.arguments.call import Call
 
-# Calls that show how long a program takes. A race has at least as many rounds, if it has the time.
-SAMPLES, MOST_ROUNDS = 5, 20
-# A speed-up is clear once its confidence interval reaches no further than this share of it.
-CLEAR = 0.03
 # A profile of a loop has events for every step, and reading those of a longer call takes seconds.
 LONGEST_PROFILED_LOOP = 0.05
 
@@ -60,7 +57,7 @@ class FirstCalls:
             self._compile(self._first, call)
         # Its step's jaxpr, until the results have been checked.
         self._unchecked = jaxpr if options.compares and self._rivals() else None
-        if self._unchecked and (cause := cross_check.obstacle(jaxpr)):
+        if self._unchecked and (cause := trial.obstacle_to_a_second_run(jaxpr)):
             self._unchecked, step.unchecked = None, cause
         # By a proxy, so that no cycle keeps the compiled programs and their constants alive.
         self._turns = FirstCalls._schedule(weakref.proxy(self))
@@ -94,7 +91,7 @@ class FirstCalls:
         plainest = WRITTEN if WRITTEN in names else step.winner
         if watch and watch.may_set_allocator and step.faults:
             yield _Turn(plainest)
-            yield from [_Turn(plainest, step.unkept)] * SAMPLES
+            yield from [_Turn(plainest, step.unkept)] * race.ENOUGH_ROUNDS
             watch.set_allocator()
             yield _Turn(plainest)
         if len(names) > 1:
@@ -102,7 +99,7 @@ class FirstCalls:
         if self._options.compares and self._compiled:
             yield _Turn(step.winner, is_profiled=self._is_worth_a_profile())
         if len(names) == 1:
-            yield from [_Turn(step.winner, step.times[step.winner])] * SAMPLES
+            yield from [_Turn(step.winner, step.times[step.winner])] * race.ENOUGH_ROUNDS
         self._compiled.clear()
         self._programs = {name: x for name, x in self._programs.items() if name == step.winner}
 
@@ -110,21 +107,14 @@ class FirstCalls:
         step = self.step
         # A program's first run is a slow one.
         yield from map(_Turn, names[1:])
-        shuffler, spent = random.Random(0), 0.0
-        for count in range(1, MOST_ROUNDS + 1):
+        times, shuffler, spent = {name: step.times[name] for name in names}, random.Random(0), 0.0
+        while not race.is_over(times, is_late=spent > self._options.time_budget):
             # In any order, since a step may have a rhythm of its own.
-            for name in shuffler.sample(names, len(names)):
-                yield _Turn(name, step.times[name])
-            spent += sum(step.times[name][-1] for name in names[1:])
-            if count >= race.LEAST_ROUNDS and spent > self._options.time_budget:
-                break
-            standings = (ratios.standing(step.times[names[0]], step.times[x]) for x in names[1:])
-            if count >= SAMPLES and all(x.high <= (1 + CLEAR) * x.middle for x in standings):
-                break
-        times = {name: step.times[name] for name in names}
-        step.winner = race.leader(times)[0]
+            yield from (_Turn(name, times[name]) for name in shuffler.sample(names, len(names)))
+            spent += sum(times[name][-1] for name in names[1:])
+        step.winner = race.leader(times)
         if key := self._first.key:
-            race.store_real_calls(key, self._first.programs, times, step.winner)
+            verdicts.store_real_calls(key, self._first.programs, times, step.winner)
 
     def _rivals(self) -> list[str]:
         programs = self._first.programs if self._first.lowerings == 1 else {}
@@ -132,7 +122,7 @@ class FirstCalls:
         return [name for name in distinct if name not in self.step.compiling]
 
     def _compile(self, its: Heat, call: Call) -> None:
-        start, program = time.perf_counter(), _twin(self._jitted)
+        start, program = time.perf_counter(), _lowered_apart(self._jitted)
         traced = program.trace(*call.args, **call.kwargs)
         lowering = time.perf_counter()
         with heat.running(its):
@@ -158,8 +148,8 @@ class FirstCalls:
         sizes = {name: own for name, x in compiled if (own := memory_check.sizes_of(x))}
         for name in sizes.keys() - {self.step.winner}:
             own, plain = sizes[name], sizes.get(WRITTEN, sizes[self.step.winner])
-            is_over = memory_check.over_the_bound(plain.temporary, own.temporary, self._options)
-            if is_over or own.temporary + own.results - own.reused > self._free_bytes():
+            is_large = own.temporary + own.results - own.reused > self._free_bytes()
+            if is_large or race.passes_the_bound(own, plain, self._options):
                 del self._programs[name]
                 self.step.remarks.append(f"The program {name!r} needs too much memory to be timed.")
 
@@ -171,12 +161,13 @@ class FirstCalls:
         step, jaxpr, self._unchecked = self.step, self._unchecked, None
         self._compile_rivals(call)
         plain = race.representatives(self._first.programs).get(WRITTEN, WRITTEN)
-        if not (check := self._started_check(jaxpr, call, plain)):
+        if not (before := self._rivals_results(call, plain)):
             return self._take_turn(turn, call)
-        result = self._take_turn(_Turn(plain), call)
+        result, (found, arrays) = self._take_turn(_Turn(plain), call), before
         findings, step.unchecked = {}, "the check failed"
-        with failure.survivable(self._options, "its results are not compared"):
-            findings = check.after_the_call(functools.partial(self._run, plain), result)
+        with failure.survivable(self._options, "its results are not compared"), trial.unnoticed():
+            again, expected = functools.partial(self._sampled, plain, call), jax.tree.leaves(result)
+            findings = results.checked(jaxpr, arrays, again, results.samples(expected), found)
         step.check = max(findings.values(), key=list(Check).index, default=None)
         if step.check and step.differs:
             step.winner, self._programs = plain, {plain: self._programs[plain]}
@@ -185,7 +176,8 @@ class FirstCalls:
             warnings.warn(f"jaxfuse: {step.name}: {step.check.value}", RuntimeWarning, stacklevel=1)
         return result
 
-    def _started_check(self, jaxpr: Any, call: Call, plain: str) -> cross_check.CrossCheck | None:
+    def _rivals_results(self, call: Call, plain: str) -> tuple[dict[str, Any], list[Any]] | None:
+        """Samples of them, and the arguments' arrays, with copies of what the call donates."""
         if plain not in self._programs:
             self.step.unchecked = "its plain program could not be run"
             return None
@@ -196,13 +188,16 @@ class FirstCalls:
         self.step.unchecked = "there is no room to run it twice"
         if copied + (sizes.temporary + sizes.results if sizes else 0) > self._free_bytes():
             return None
-        check = cross_check.CrossCheck(jaxpr, call, donated)
+
+        def copies() -> list[Any]:
+            pairs = zip(call.arrays, donated, strict=True)
+            return [jnp.copy(x) if own and isinstance(x, jax.Array) else x for x, own in pairs]
+
         # An error that the arguments cause is raised again, by the call itself.
         self.step.unchecked = "a second run failed"
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), trial.unnoticed():
             others = self._programs.keys() - {plain}
-            check.before_the_call({x: functools.partial(self._run, x) for x in others})
-            return check
+            return {name: self._sampled(name, call, copies()) for name in others}, copies()
         return None
 
     def _is_worth_a_profile(self) -> bool:
@@ -236,9 +231,10 @@ class FirstCalls:
         if turn.times is not None:
             turn.times.append(seconds)
 
-    def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _sampled(self, name: str, call: Call, arrays: Sequence[Any]) -> results.Samples:
+        args, kwargs = call.holding(arrays)
         with self._running(name) as program:
-            return program(*args, **kwargs)
+            return results.samples(jax.tree.leaves(program(*args, **kwargs)))
 
     @contextlib.contextmanager
     def _running(self, name: str) -> Generator[Any]:
@@ -255,8 +251,8 @@ class FirstCalls:
             self.step.reports[name] = its.report
 
 
-def _twin(jitted: Any) -> Any:
-    """It shares the trace of `jitted`, but is lowered apart."""
+def _lowered_apart(jitted: Any) -> Any:
+    """A `jit` that shares the trace of `jitted`, but not its lowering."""
     fn, options = options_of_jit(jitted)
     inlined = jit(fn, inline=INLINE, **static_among(options))
 

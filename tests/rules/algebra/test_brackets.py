@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import jaxfuse
 import numpy as np
 import pytest
-from jaxfuse._rules.algebra import brackets
+from jaxfuse._graph import forms
 
 N = 384
 rng = np.random.default_rng(0)
@@ -32,10 +32,12 @@ def adapter_gradients(x, w, a, b):
 @pytest.fixture
 def is_vouched_for(monkeypatch):
     """The written form gives NaN, so that it shows."""
-    guarded = brackets.guarded
+    guarded = forms._Guarded.__call__
 
-    def marked(moved, x, sizes, as_written):
-        return guarded(moved, x, sizes, lambda: jnp.full_like(as_written(), jnp.nan))
+    def marked(guard, *operands, **settings):
+        made = guard.function(*operands, **settings)
+        holds = guard.holds(*made, *operands, **settings)
+        return jnp.where(holds, guarded(guard, *operands, **settings), jnp.nan)
 
     def check(fn, *args):
         args = [x.astype(np.float32) for x in args]
@@ -47,7 +49,7 @@ def is_vouched_for(monkeypatch):
             np.testing.assert_allclose(x, y, atol=1e-5 * np.abs(y).max())
         return True
 
-    monkeypatch.setattr(brackets, "guarded", marked)
+    monkeypatch.setattr(forms._Guarded, "__call__", marked)
     yield check
 
 

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import jaxfuse
 import numpy as np
 import pytest
+import rigged
 from checks import assert_same, random
 from dropin import COLLECTIVE
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxfuse._rules.cpu.convolutions import forms, paths, windows
+from jaxfuse._base.platforms import Work
+from jaxfuse._rules.cpu.convolutions import choice, forms, shifts, work
 from neighbours.examples import gradient
 from rewriting import rules_used
 from seeds import seeds
@@ -25,7 +27,10 @@ FORMS = {
     "masked of the kernel": (forms.by_masked_patches, True),
     "overlapping sums": (forms.by_overlapping_sums, False),
     "groups": (forms.by_groups, False),
-    "shifts": (forms.by_shifts, False),
+    "shifts": (shifts.Shifts(masks=True, unroll=None), False),
+    "shifts in a loop": (shifts.Shifts(masks=True, unroll=2), False),
+    "sums": (shifts.Sums(masks=True, is_looped=False), False),
+    "sums in a loop": (shifts.Sums(masks=True, is_looped=True), False),
 }
 
 
@@ -56,18 +61,21 @@ def drawn(seed, width):
 @pytest.mark.parametrize("name", FORMS)
 def test_a_form_in_any_geometry_with_both_gradients(name, seed):
     form, is_exchanged = FORMS[name]
-    fn, args = drawn([seed, *name.encode()], 1 if name == "shifts" else 2)
+    fn, args = drawn([seed, *name.encode()], 2)
 
-    def only(conv, may_loop):
-        own = conv.exchanged() if is_exchanged else conv
+    def only(conv, *_):
+        own = conv.trimmed().exchanged() if is_exchanged else conv.trimmed()
         along = ("group", "row", "filter" if name == "overlapping sums" else "channel")
         is_unsafe = own.meets_padding and name in ("patches", "patches of the kernel", "groups")
-        return [windows.Choice(-1, form, is_unsafe, 1 + seed % 2, along, is_exchanged)]
+        return [
+            (["windows"], work.Choice(form, Work(), is_unsafe, 1 + seed % 2, along, is_exchanged))
+        ]
 
     step = gradient(fn, (0, 1))
     with (
-        mock.patch.multiple(windows, _choices=only, CACHED_ENTRIES=1),
-        mock.patch.multiple(paths, LEAST_MULTIPLICATIONS=0),
+        mock.patch.object(choice, "_choices", only),
+        rigged.every_rewrite_wins(),
+        rigged.believing(choice, cache_bytes=4),
     ):
         fused = jaxfuse.combine_parallel(step, rules="windows")
         # Together, since a result of one entry may cancel.

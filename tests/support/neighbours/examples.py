@@ -7,6 +7,8 @@ and its inputs. It takes its types from those inputs, so that it also runs in fl
 
 import dataclasses
 import functools
+import importlib
+import inspect
 import operator
 from collections.abc import Callable
 
@@ -33,9 +35,9 @@ class Example:
         return fn, as_inputs(inputs)
 
 
-def example(module, **sizes):
-    """`module` names a line of the table."""
-    (rule,) = (line for line in TABLE if line.module == module)
+def example(name, **sizes):
+    """`name` is a rule's, or the file's if that rule has several lines in the table."""
+    (rule,) = (line for line in TABLE if name in (line.name, line.module))
     pairs = {name: x if isinstance(x, tuple) else (x, x) for name, x in sizes.items()}
     real, small = ({name: pair[which] for name, pair in pairs.items()} for which in (0, 1))
 
@@ -45,6 +47,17 @@ def example(module, **sizes):
         return make
 
     return register
+
+
+def add_those_in(module, name):
+    """A rule's own file may have its examples. Their sizes are the defaults of their arguments."""
+    for make in (x for own, x in vars(module).items() if own.startswith("example_")):
+        sizes = inspect.signature(make).parameters.values()
+        example(name, **{size.name: size.default for size in sizes})(make)
+
+
+for line in TABLE:
+    add_those_in(importlib.import_module(f"jaxfuse._rules.{line.module}"), line.module)
 
 
 def gradient(fn, argnums=0):
@@ -96,12 +109,12 @@ def chained(x, a, b):
 # Merges.
 
 
-@example("merge.shared", rows=(1024, 4), depth=(256, 5), width=2, count=(12, 3))
+@example("shared", rows=(1024, 4), depth=(256, 5), width=2, count=(12, 3))
 def heads(rows, depth, width, count):
     return lambda x, ws: jnp.hstack([x @ w for w in ws]), [(rows, depth), [(depth, width)] * count]
 
 
-@example("merge.shared", batch=4, side=(32, 5), channels=(64, 3), filters=2, count=(8, 3))
+@example("shared", batch=4, side=(32, 5), channels=(64, 3), filters=2, count=(8, 3))
 def branches(batch, side, channels, filters, count):
     def fn(x, kernels):
         order = "NHWC", "HWIO", "NHWC"
@@ -111,7 +124,7 @@ def branches(batch, side, channels, filters, count):
     return fn, [(batch, side, side, channels), [(3, 3, channels, filters)] * count]
 
 
-@example("merge.epilogue", rows=(1024, 4), depth=(256, 5), width=2, count=(12, 3))
+@example("epilogue", rows=(1024, 4), depth=(256, 5), width=2, count=(12, 3))
 def classifiers(rows, depth, width, count):
     def fn(x, weights, biases):
         return jnp.stack([jax.nn.softmax(x @ w + b) for w, b in zip(weights, biases)], 1)
@@ -119,7 +132,7 @@ def classifiers(rows, depth, width, count):
     return fn, [(rows, depth), [(depth, width)] * count, [(width,)] * count]
 
 
-@example("merge.sum", rows=(256, 4), rank=(4, 2), width=(512, 5), count=(6, 3))
+@example("sum", rows=(256, 4), rank=(4, 2), width=(512, 5), count=(6, 3))
 def adapters(rows, rank, width, count):
     def fn(xs, weights):
         return functools.reduce(operator.add, map(jnp.matmul, xs, weights))
@@ -127,7 +140,7 @@ def adapters(rows, rank, width, count):
     return fn, [[(rows, rank)] * count, [(rank, width)] * count]
 
 
-@example("merge.stack", rows=4, depth=(8, 5), width=(8, 6), count=(24, 3))
+@example("stack", rows=4, depth=(8, 5), width=(8, 6), count=(24, 3))
 def ensemble(rows, depth, width, count):
     inputs = [[(rows, depth)] * count, [(depth, width)] * count]
     return lambda xs, ws: jnp.stack(list(map(jnp.matmul, xs, ws)), 1), inputs
@@ -187,12 +200,12 @@ def gated_loop(batch, steps, width, gates, reverse):
     return fn, [(batch, steps, width), (width, gates * width)]
 
 
-@example("loops.blocks", batch=2, steps=(5000, 101), width=(64, 3), gates=(32, 2))
+@example("blocks", batch=2, steps=(5000, 101), width=(64, 3), gates=(32, 2))
 def long_loop(**sizes):
     return gated_loop(**sizes, reverse=False)
 
 
-@example("loops.blocks", batch=2, steps=(5000, 101), width=(64, 3), gates=(32, 2))
+@example("blocks", batch=2, steps=(5000, 101), width=(64, 3), gates=(32, 2))
 def long_loop_backwards(**sizes):
     return gated_loop(**sizes, reverse=True)
 
@@ -214,7 +227,7 @@ def trained_gates(batch, steps, width, count):
     return lambda xs, weights: gradient(run, 1)(xs, weights)[1], inputs
 
 
-@example("loops.in_step", batch=(1, 4), steps=(64, 5), width=(20, 3), count=(4, 2))
+@example("loops", batch=(1, 4), steps=(64, 5), width=(20, 3), count=(4, 2))
 def decays(batch, steps, width, count):
     def fn(h, weights):
         def end(w):
@@ -225,7 +238,7 @@ def decays(batch, steps, width, count):
     return fn, [(batch, width), [(width, width)] * count]
 
 
-@example("loops.in_step", batch=(1, 4), steps=(64, 5), width=(20, 3), count=(4, 2))
+@example("loops", batch=(1, 4), steps=(64, 5), width=(20, 3), count=(4, 2))
 def both_ways(batch, steps, width, count):
     def fn(xs, weights):
         return jnp.hstack([joined_input(xs, w, bool(i % 2)) for i, w in enumerate(weights)])
@@ -233,7 +246,7 @@ def both_ways(batch, steps, width, count):
     return fn, [(batch, steps, width), [(2 * width, width)] * count]
 
 
-@example("loops.last", chains=4, width=(16, 3), points=(2048, 9), steps=(16, 4))
+@example("last", chains=4, width=(16, 3), points=(2048, 9), steps=(16, 4))
 def sampler(chains, width, points, steps):
     def fn(x, data):
         def step(_, state):
@@ -245,7 +258,7 @@ def sampler(chains, width, points, steps):
     return fn, [(chains, width), (width, points)]
 
 
-@example("loops.last", rows=(64, 4), width=(64, 3), steps=5)
+@example("last", rows=(64, 4), width=(64, 3), steps=5)
 def solver(rows, width, steps):
     def fn(x, w, count):
         def step(_, state):
@@ -257,7 +270,7 @@ def solver(rows, width, steps):
     return fn, [(rows, width), (width, width), ids(below=steps)]
 
 
-@example("loops.unstack", batch=4, count=3, width=(256, 192))
+@example("unstack", batch=4, count=3, width=(256, 192))
 def packed_layers(batch, count, width):
     """`prepack` takes the weights first."""
     inputs = [[(count, width, width)] * 2, (batch, width)]
@@ -267,24 +280,24 @@ def packed_layers(batch, count, width):
 # Algebra.
 
 
-@example("algebra.select", batch=4, tokens=(64, 6), depth=(128, 5), width=(256, 7))
+@example("select", batch=4, tokens=(64, 6), depth=(128, 5), width=(256, 7))
 def last_token(batch, tokens, depth, width):
     inputs = [(batch, tokens, depth), (depth, width), (width,)]
     return lambda x, w, b: jnp.tanh((x @ w + b)[:, -1]), inputs
 
 
-@example("algebra.regroup", rows=4, depth=(384, 32), middle=(384, 32), width=(384, 32))
+@example("regroup", rows=4, depth=(384, 32), middle=(384, 32), width=(384, 32))
 def chain(rows, depth, middle, width):
     return chained, [(rows, depth), (depth, middle), (middle, width)]
 
 
-@example("algebra.regroup", rows=4, depth=(1024, 48), rank=(16, 2), width=(1024, 48))
+@example("regroup", rows=4, depth=(1024, 48), rank=(16, 2), width=(1024, 48))
 def low_rank(rows, depth, rank, width):
     inputs = [(rows, depth), (depth, width), (depth, rank), (rank, width)]
     return lambda x, w, a, b: x @ (w + a @ b), inputs
 
 
-@example("algebra.gather", edges=(4096, 20), nodes=(64, 4), depth=(128, 3), width=(128, 5))
+@example("gather", edges=(4096, 20), nodes=(64, 4), depth=(128, 3), width=(128, 5))
 def messages(edges, nodes, depth, width):
     def fn(ends, table, w):
         return jnp.concatenate([table[ends], table[-ends]], 1) @ w
@@ -292,12 +305,12 @@ def messages(edges, nodes, depth, width):
     return fn, [ids(edges, below=nodes), (nodes, depth), (2 * depth, width)]
 
 
-@example("algebra.contract", rows=(64, 8), columns=(64, 9), depth=(64, 20))
+@example("contract", rows=(64, 8), columns=(64, 9), depth=(64, 20))
 def similarities(rows, columns, depth):
     return lambda x, y: jnp.sum(x[:, None] * y, -1), [(rows, depth), (columns, depth)]
 
 
-@example("algebra.contract", batch=(2, 4), groups=2, repeats=(4, 3), keys=(256, 9), depth=(32, 5))
+@example("contract", batch=(2, 4), groups=2, repeats=(4, 3), keys=(256, 9), depth=(32, 5))
 def repeated_heads(batch, groups, repeats, keys, depth):
     def fn(q, k):
         return jnp.einsum("bhd,khd->bhk", q, jnp.repeat(k, repeats, 1))
@@ -305,7 +318,7 @@ def repeated_heads(batch, groups, repeats, keys, depth):
     return fn, [(batch, groups * repeats, depth), (keys, groups, depth)]
 
 
-@example("algebra.contract", rows=(4096, 12), classes=(512, 9), width=(24, 5))
+@example("contract", rows=(4096, 12), classes=(512, 9), width=(24, 5))
 def embedding(rows, classes, width):
     def fn(tokens, table):
         return jax.nn.one_hot(tokens, classes, dtype=table.dtype) @ table
@@ -313,7 +326,7 @@ def embedding(rows, classes, width):
     return fn, [ids(rows, below=classes), (classes, width)]
 
 
-@example("algebra.contract", rows=(8192, 40), classes=(512, 9), width=(16, 5))
+@example("contract", rows=(8192, 40), classes=(512, 9), width=(16, 5))
 def class_sums(rows, classes, width):
     def fn(x, labels):
         return jax.nn.one_hot(labels, classes, dtype=x.dtype).T @ x
@@ -321,22 +334,22 @@ def class_sums(rows, classes, width):
     return fn, [(rows, width), ids(rows, below=classes)]
 
 
-@example("algebra.contract", rows=(256, 6), columns=(256, 6))
+@example("contract", rows=(256, 6), columns=(256, 6))
 def trace(rows, columns):
     return jnp.trace, [(rows, columns)]
 
 
-@example("algebra.contract", batch=(64, 4), rows=(256, 6), columns=(256, 6))
+@example("contract", batch=(64, 4), rows=(256, 6), columns=(256, 6))
 def shortcut(batch, rows, columns):
     return lambda x: x @ jnp.eye(rows, columns, dtype=x.dtype), [(batch, rows)]
 
 
-@example("algebra.contract", rows=(256, 6), depth=(64, 5), columns=(256, 6))
+@example("contract", rows=(256, 6), depth=(64, 5), columns=(256, 6))
 def diagonal(rows, depth, columns):
     return lambda a, b: jnp.diag(a @ b), [(rows, depth), (depth, columns)]
 
 
-@example("algebra.contract", batch=4, a=(24, 4), b=(16, 3), c=(12, 5), d=(20, 6))
+@example("contract", batch=4, a=(24, 4), b=(16, 3), c=(12, 5), d=(20, 6))
 def kronecker(batch, a, b, c, d):
     return lambda x, u, v: x @ jnp.kron(u, v), [(batch, a * c), (a, b), (c, d)]
 
@@ -344,28 +357,28 @@ def kronecker(batch, a, b, c, d):
 # XLA:CPU's slow paths.
 
 
-@example("cpu.short", rows=(256, 4), columns=(128, 9), coordinates=3)
+@example("short", rows=(256, 4), columns=(128, 9), coordinates=3)
 def distances(rows, columns, coordinates):
     inputs = [(rows, coordinates), (columns, coordinates)]
     return lambda x, y: jnp.exp(-jnp.sum((x[:, None] - y) ** 2, -1)), inputs
 
 
-@example("cpu.short", rows=(2**15, 8), depth=(3, 2), width=4)
+@example("short", rows=(2**15, 8), depth=(3, 2), width=4)
 def batched_vectors(rows, depth, width):
     return functools.partial(jnp.einsum, "bij,bj->bi"), [(rows, width, depth), (rows, depth)]
 
 
-@example("cpu.tiny", rows=(2**15, 20), depth=3, width=(3, 2))
+@example("tiny", rows=(2**15, 20), depth=3, width=(3, 2))
 def rotation(rows, depth, width):
     return jnp.matmul, [(rows, depth), (depth, width)]
 
 
-@example("cpu.layout", rows=(8, 4), depth=(512, 9), width=(512, 20))
+@example("layout", rows=(8, 4), depth=(512, 9), width=(512, 20))
 def tied_head(rows, depth, width):
     return lambda x, w: x @ w.T, [(rows, depth), (width, depth)]
 
 
-@example("cpu.turn", batch=(2, 4), count=(4, 2), width=(128, 9), steps=3)
+@example("turn", batch=(2, 4), count=(4, 2), width=(128, 9), steps=3)
 def fixed_keys(batch, count, width, steps):
     def fn(q, keys):
         def step(q, _):
@@ -376,44 +389,44 @@ def fixed_keys(batch, count, width, steps):
     return fn, [(batch, count, width), (width, count, width)]
 
 
-@example("cpu.swap", batch=(2, 4), tokens=(256, 16), count=(4, 2), depth=(16, 2))
+@example("swap", batch=(2, 4), tokens=(256, 16), count=(4, 2), depth=(16, 2))
 def attention(batch, tokens, count, depth):
     return attend, [(batch, tokens, count, depth), (depth,)]
 
 
-@example("cpu.pieces", batch=(1, 4), tokens=(1280, 16), count=(8, 2), depth=(8, 2))
+@example("pieces", batch=(1, 4), tokens=(1280, 16), count=(8, 2), depth=(8, 2))
 def long_attention(batch, tokens, count, depth):
     return attend, [(batch, tokens, count, depth), (depth,)]
 
 
-@example("cpu.flatten", batch=(64, 4), a=(8, 3), b=(32, 5), width=(16, 6))
+@example("flatten", batch=(64, 4), a=(8, 3), b=(32, 5), width=(16, 6))
 def over_two_axes(batch, a, b, width):
     inputs = [(batch, a, b), (a, b, width)]
     return lambda x, y: jnp.einsum("stb,stn->bn", x.transpose(1, 2, 0) + 1, y), inputs
 
 
-@example("cpu.complex", rows=(96, 4), depth=(128, 5), width=(96, 6))
+@example("complex", rows=(96, 4), depth=(128, 5), width=(96, 6))
 def complex_product(rows, depth, width):
     inputs = [Input((rows, depth), "complex64"), Input((depth, width), "complex64")]
     return lambda x, y: jnp.hstack([(x @ y).real, (x @ y).imag]), inputs
 
 
-@example("cpu.narrow", rows=(1, 4), depth=(512, 9), width=(512, 20))
+@example("narrow", rows=(1, 4), depth=(512, 9), width=(512, 20))
 def quantised(rows, depth, width):
     return dequantised, [(rows, depth), Input((depth, width), "int8"), (width,)]
 
 
-@example("cpu.narrow", rows=1, depth=(512, 9), width=(512, 20))
+@example("narrow", rows=1, depth=(512, 9), width=(512, 20))
 def half_precision(rows, depth, width):
     return lambda x, w: x @ w.astype(x.dtype), [(rows, depth), Input((depth, width), "float16")]
 
 
-@example("cpu.slices", batch=4, count=(2, 3), width=(1024, 9), hidden=(1024, 20))
+@example("slices", batch=4, count=(2, 3), width=(1024, 9), hidden=(1024, 20))
 def scanned_layers(batch, count, width, hidden):
     return layers, [(batch, width), (count, width, hidden), (count, hidden, width)]
 
 
-@example("cpu.slices", batch=4, count=3, width=(1024, 9), hidden=(1024, 20))
+@example("slices", batch=4, count=3, width=(1024, 9), hidden=(1024, 20))
 def indexed_layers(batch, count, width, hidden):
     def fn(x, up, down):
         return lax.fori_loop(1, count, lambda i, x: jnp.tanh(x @ up[i]) @ down[i], x)
@@ -431,34 +444,34 @@ def convolving_loop(batch, channels, length, window, steps):
     return fn, [(batch, channels, length), (channels, channels, window)]
 
 
-@example("cpu.unroll", batch=4, channels=3, length=(32, 6), window=(3, 2))
+@example("unroll", batch=4, channels=3, length=(32, 6), window=(3, 2))
 def few_convolutions(**sizes):
     return convolving_loop(**sizes, steps=3)
 
 
-@example("cpu.convolutions.order", batch=4, channels=3, length=(32, 6), window=2, steps=(100, 3))
+@example("convolution", batch=4, channels=3, length=(32, 6), window=2, steps=(100, 3))
 def many_convolutions(**sizes):
     return convolving_loop(**sizes)
 
 
-@example("cpu.convolutions.depthwise", batch=4, side=(16, 7), channels=(8, 3), times=2, window=3)
+@example("depthwise", batch=4, side=(16, 7), channels=(8, 3), times=2, window=3)
 def separable(batch, side, channels, times, window):
     return depthwise, [(batch, side, side + 1, channels), (window, 2, 1, times * channels)]
 
 
-@example("cpu.convolutions.windows", batch=4, channels=(32, 6), side=2, filters=(32, 5), window=3)
+@example("windows", batch=4, channels=(32, 6), side=2, filters=(32, 5), window=3)
 def small_image(batch, channels, side, filters, window):
     inputs = [(batch, channels, side, side), (filters, channels, window, window)]
     return lambda x, kernel: lax.conv(x, kernel, (1, 1), "SAME"), inputs
 
 
-@example("cpu.convolutions.windows", batch=4, length=(256, 6), channels=16, window=8, stride=4)
+@example("windows", batch=4, length=(256, 6), channels=16, window=8, stride=4)
 def upsampling(batch, length, channels, window, stride):
     inputs = [(batch, length, channels), (window, channels, 1)]
     return lambda x, kernel: lax.conv_transpose(x, kernel, (stride,), "SAME"), inputs
 
 
-@example("cpu.pooling", batch=4, side=(16, 7), channels=(8, 3), window=3, stride=2)
+@example("pooling", batch=4, side=(16, 7), channels=(8, 3), window=3, stride=2)
 def max_pooling(batch, side, channels, window, stride):
     def fn(x, scale):
         sizes = (1, window, 2, 1), (1, stride, 2, 1)
@@ -467,7 +480,7 @@ def max_pooling(batch, side, channels, window, stride):
     return fn, [(batch, side, side + 1, channels), (channels,)]
 
 
-@example("cpu.threefry", rows=(64, 4), columns=(128, 5))
+@example("threefry", rows=(64, 4), columns=(128, 5))
 def dropout(rows, columns):
     def fn(x, key):
         return jnp.where(jax.random.bernoulli(key, np.float32(0.8), x.shape), x, 0)

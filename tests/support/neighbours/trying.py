@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import random
 import traceback
@@ -61,13 +62,12 @@ def alone(rule):
 def tried(neighbour, seed=0):
     """It raises if a promise is broken, and otherwise returns what became of the neighbour."""
     fn, inputs = neighbour.program
-    is_wide = any(x.dtype in ("float64", "complex128", "int64") for x in jax.tree.leaves(inputs))
     forcing = contextlib.nullcontext() if neighbour.is_real else rigged.every_rewrite_wins()
-    with jax.enable_x64(is_wide), forcing:
+    with jax.enable_x64(is_wide(neighbour)), forcing:
         types = jax.tree.map(lambda x: x.type, inputs)
         try:
             traced = jax.jit(fn).trace(*types)
-            if _is_too_large(neighbour, traced.jaxpr):
+            if is_too_large(neighbour, traced.jaxpr):
                 return TOO_LARGE
             written = traced.lower()
         except Exception:
@@ -123,7 +123,12 @@ def _has_lost_an_infinity(eqn):
     return any(x.aval.dtype == "float8_e4m3fn" and math.isnan(x.val) for x in literals)
 
 
-def _is_too_large(neighbour, jaxpr):
+def is_wide(neighbour):
+    inputs = jax.tree.leaves(neighbour.program.inputs)
+    return any(x.dtype in ("float64", "complex128", "int64") for x in inputs)
+
+
+def is_too_large(neighbour, jaxpr):
     sizes = zip(_size(jaxpr), _real_size(neighbour.example), (MOST_WORK, MOST_OPERATIONS))
     return any(own > max(most, 3 * usual) for own, usual, most in sizes)
 
@@ -158,14 +163,15 @@ def _noted(words):
 
 @contextlib.contextmanager
 def _noting_rules():
-    """The lines of the table that fire. Those of one name are told apart by who is calling."""
+    """The lines of the table that fire. Those of one name are told apart by the driver's rule."""
     fired, made = set(), Record.made
 
-    def note(record, offer):
-        callers = {frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None)}
+    def note(record, offer, *answer):
+        running = (frame.f_locals.get("rule") for frame, _ in traceback.walk_stack(None))
+        files = {x.__name__ for x in running if inspect.ismodule(x)}
         lines = [line for line in TABLE if line.name == offer.rule]
-        fired.update([x for x in lines if f"jaxfuse._rules.{x.module}" in callers] or lines)
-        made(record, offer)
+        fired.update([x for x in lines if f"jaxfuse._rules.{x.module}" in files] or lines)
+        made(record, offer, *answer)
 
     with mock.patch.object(Record, "made", note):
         yield fired

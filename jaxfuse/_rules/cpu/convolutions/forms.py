@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxfuse._base.platforms import CPU
 from jaxfuse._base.sequences import inserted, with_item
 from jaxfuse._rules.cpu.convolutions.geometry import (
     CHANNEL,
@@ -23,8 +24,6 @@ from jaxfuse._rules.cpu.convolutions.paths import channels_last
 from jaxfuse._rules.named import Name, Named, contracted
 
 Form = Callable[[Convolution, Named, Named], Named]
-# XLA fuses about this many slices well. More are looked up, or taken in a loop.
-MOST_SLICES = 16
 
 
 def by_patches(conv: Convolution, x: Named, kernel: Named) -> Named:
@@ -45,19 +44,17 @@ def by_masked_patches(conv: Convolution, x: Named, kernel: Named) -> Named:
 
 
 def _patches(conv: Convolution, x: Named) -> Named:
-    x = _padded(conv, x.in_order([GROUP, *(name for name in x.names if name != GROUP)]))
+    x = padded(conv, x.in_order([GROUP, *(name for name in x.names if name != GROUP)]))
     after = max(x.axis(image(index)) for index in range(len(conv.axes))) + 1
     for index, axis in list(enumerate(conv.axes))[::-1]:
         x = _unfolded(x, index, axis, after)
     return x
 
 
-def _padded(conv: Convolution, x: Named) -> Named:
+def padded(conv: Convolution, x: Named) -> Named:
     """From the first place that a window covers, to the last."""
-    for index, axis in enumerate(conv.axes):
-        first, last = axis.reach
-        x = x.padded(image(index), -first, last + 1 - axis.extent, axis.spacing - 1)
-    return x
+    edges = ((-a.reach[0], a.reach[1] + 1 - a.extent, a.spacing - 1) for a in conv.axes)
+    return x.padded_along({image(index): own for index, own in enumerate(edges)})
 
 
 def _unfolded(x: Named, index: int, axis: Axis, place: int) -> Named:
@@ -67,7 +64,7 @@ def _unfolded(x: Named, index: int, axis: Axis, place: int) -> Named:
     at, origin = x.axis(image(index)), axis.place(0, 0) - axis.reach[0]
     names = inserted(with_item(x.names, at, name), place, new)
     starts = range(origin, origin + few * apart, apart)
-    if 2 * few > MOST_SLICES:
+    if 2 * few > CPU.fused_slices:
         places = np.add.outer(step * np.arange(many), starts).astype(np.int32)
         looked_up = jnp.take(x.array, places, at, mode="clip")
         return Named(looked_up, with_item(x.names, at, name, new)).in_order(names)
@@ -120,14 +117,21 @@ def _folded(x: Named, index: int, axis: Axis) -> Named:
     return x.taken(i, range(0, last, axis.stride)).renamed(i, result(index))
 
 
-def by_groups(conv: Convolution, x: Named, kernel: Named) -> Named:
-    """An ordinary convolution for each group. It multiplies padding."""
-    axes, places = list(conv.axes), range(len(conv.axes))
+def with_forward_windows(conv: Convolution, kernel: Named) -> tuple[Convolution, Named]:
+    """The same convolution, on a kernel that is not stored in reverse."""
+    axes = list(conv.axes)
     for index, axis in enumerate(conv.axes):
         if axis.dilation < 0:
             kernel = kernel.taken(window(index), range(axis.window)[::-1])
             axes[index] = axis.flipped()
-    x = _padded(conv, x) if any(axis.low < 0 for axis in axes) else x
+    return conv._replace(axes=tuple(axes)), kernel
+
+
+def by_groups(conv: Convolution, x: Named, kernel: Named) -> Named:
+    """An ordinary convolution for each group. It multiplies padding."""
+    conv, kernel = with_forward_windows(conv, kernel)
+    axes, places = conv.axes, range(len(conv.axes))
+    x = padded(conv, x) if any(axis.low < 0 for axis in axes) else x
     padding = [(axis.low, axis.reach[1] + 1 - axis.extent) for axis in axes]
     *_, spacings, lows, strides, dilations = zip(*axes)
     if min(lows) < 0:
@@ -140,31 +144,6 @@ def by_groups(conv: Convolution, x: Named, kernel: Named) -> Named:
     results = [lax.conv_general_dilated(*pair, *settings) for pair in pairs]
     joined = Named(jnp.concatenate(results, -1), (ROW, *map(result, places), FILTER))
     return joined.split(FILTER, GROUP, conv.groups)
-
-
-def by_shifts(conv: Convolution, x: Named, kernel: Named) -> Named:
-    """For one channel and one filter: a loop over the window. It multiplies padding."""
-    x, places = _padded(conv, x), range(len(conv.axes))
-    taps = np.indices([axis.window for axis in conv.axes]).reshape(len(places), -1)
-    starts = {image(i): a.place(0, taps[i]) - a.reach[0] for i, a in enumerate(conv.axes)}
-    spans = {image(i): (a.result - 1) * a.stride + 1 for i, a in enumerate(conv.axes)}
-
-    def product(start: dict[Name, jax.Array], weights: jax.Array) -> jax.Array:
-        corner = [start.get(name, np.uint32(0)) for name in x.names]
-        sizes = [spans.get(name, x.size(name)) for name in x.names]
-        part = x.holding(lax.dynamic_slice(x.array, corner, sizes))
-        for index, axis in enumerate(conv.axes):
-            part = part.taken(image(index), range(0, spans[image(index)], axis.stride))
-        return part.array * Named(weights, (GROUP,)).spread(x.names, part.array.shape).array
-
-    steps = (
-        {name: own.astype(np.uint32) for name, own in starts.items()},
-        kernel.merged([*map(window, places), CHANNEL, FILTER], [GROUP]),
-    )
-    zeros = jnp.zeros_like(jax.eval_shape(product, *jax.tree.map(lambda x: x[0], steps)))
-    total, _ = lax.scan(lambda y, s: (y + product(*s), None), zeros, steps, unroll=MOST_SLICES)
-    others = {image(index): result(index) for index in places} | {CHANNEL: FILTER}
-    return Named(total, tuple(others.get(name, name) for name in x.names))
 
 
 def in_chunks(form: Form, name: Name, count: int) -> Form:
@@ -188,3 +167,7 @@ def in_chunks(form: Form, name: Name, count: int) -> Form:
         return lax.scan(lambda y, s: (jax.tree.map(jnp.add, y, step(s)), None), zeros, parts)[0]
 
     return looped
+
+
+# These read their image once for each entry of the window, so XLA should not compute it in place.
+READING_WINDOWS = by_patches, by_masked_patches, by_groups

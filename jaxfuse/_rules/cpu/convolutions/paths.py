@@ -5,22 +5,18 @@ keeps finite what an infinite weight would only meet there.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import aval
-from jaxfuse._graph.builder import at_least_float32
+from jaxfuse._base import compat
+from jaxfuse._base.compat import aval, name_of
+from jaxfuse._base.platforms import CPU
+from jaxfuse._graph.bodies import bodies_of
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.splice import can_splice
 from jaxfuse._rules.cpu.convolutions.geometry import Convolution
-
-# With fewer, the launches of another form take longer than XLA's slowest path.
-LEAST_MULTIPLICATIONS = 2**16
-# YNNPACK takes two dimensions only, and more channels or filters than this.
-FEW_CHANNELS = 16
 
 
 def channels_last(rank: int) -> lax.ConvDimensionNumbers:
@@ -35,11 +31,11 @@ def is_out_of_order(eqn: JaxprEqn) -> bool:
 
 
 def has_a_kernel(conv: Convolution) -> bool:
-    """Once its axes are in order."""
+    """Whether one of XLA's kernels takes this convolution, if its channels are last."""
     if conv.has_groups_of_rows or _is_exchanged(conv):
         return False
     if conv.dtype == "float64":
-        is_wide = conv.groups * max(conv.channels, conv.filters) > FEW_CHANNELS
+        is_wide = conv.groups * max(conv.channels, conv.filters) > CPU.library_channels
         fits = all(a.spacing == 1 and max(a.window, a.result) <= a.image for a in conv.axes)
         return len(conv.axes) == 2 and is_wide and fits
     return 1 <= len(conv.axes) <= 3 and conv.dtype in ("float32", "float16", "bfloat16")
@@ -61,14 +57,19 @@ def was_nested(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def may_skip_padding(graph: Graph, eqn: JaxprEqn) -> bool:
-    """As it was written."""
+    """Whether XLA may have left out the products with padding, where it was written."""
     conv, is_stuck = Convolution.of(eqn), was_nested(graph, eqn) and is_out_of_order(eqn)
     return is_stuck or conv.has_holes or not has_a_kernel(conv)
 
 
-def if_finite(
-    checked: jax.Array, form: Callable[[], jax.Array], as_written: Callable[[], jax.Array]
-) -> jax.Array:
-    """For a form that multiplies padding. `checked` is what meets the padding, or the result."""
-    total = jnp.sum(checked, dtype=at_least_float32(checked.dtype))
-    return lax.cond(jnp.isfinite(total), form, as_written)
+def must_stay_in(graph: Graph, loop: JaxprEqn) -> bool:
+    """Whether a loop has a convolution that would need a guard outside it, and can have none."""
+
+    def needs_guard(eqn: JaxprEqn) -> bool:
+        is_stuck = name_of(eqn) == "conv_general_dilated" and is_out_of_order(eqn)
+        return is_stuck and any(map(any, eqn.params["padding"]))
+
+    arrays = [x for x in (*loop.invars, *loop.outvars) if shape(x)]
+    bodies = (body.jaxpr for body in bodies_of(loop))
+    is_at_risk = not (graph.is_nested or can_splice(graph, arrays))
+    return is_at_risk and any(compat.contains(body, needs_guard) for body in bodies)

@@ -1,4 +1,4 @@
-"""A simple rule is a match and a function. The driver supplies what it would forget."""
+"""A rule is a match and a replacement. Its driver supplies what it would forget."""
 
 import re
 from types import SimpleNamespace
@@ -14,27 +14,28 @@ from dropin import COLLECTIVE
 from jax import lax
 from jax.sharding import AxisType
 from jaxfuse._base import options, rules
-from jaxfuse._choose.proposal import Proposal
+from jaxfuse._base.platforms import Work
 from jaxfuse._engine import rewrite
 from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.loop import Loop, add_loop
+from jaxfuse._graph.match import Form, Guard, Match, Stated
 from jaxfuse._graph.splice import splice
-from jaxfuse._rules.matching import Match
+from jaxfuse._rules.drivers.groups import GroupRule
 from rewriting import rules_used
+
+SLOW = Work(seconds=1)
 
 
 @pytest.fixture
 def with_rule(monkeypatch):
     """It adds a rule, as a file and a line of the table would, and gives a decorator for it."""
 
-    def add(operation, function=None, kind="cure", **module):
+    def add(operation, function=None, line=(), **module):
         if function:
-            module["match"] = lambda graph, eqn: Match(function, *eqn.invars)
-        line = (
-            rules.Rule("new", "algebra.new", kind),
-            SimpleNamespace(OPERATIONS=[operation], **module),
-        )
-        monkeypatch.setattr(rewrite, "RULES", [line, *rewrite.RULES])
-        monkeypatch.setitem(rules.KINDS, "new", kind)
+            module["match"] = lambda graph, eqn, _: Match(Form(function, *eqn.invars), avoids=SLOW)
+        rule = rules.Rule("new", "algebra.new", **dict(line))
+        module = SimpleNamespace(OPERATIONS=[operation], **module)
+        monkeypatch.setattr(rewrite, "RULES", [(rule, module), *rewrite.RULES])
         monkeypatch.setattr(options, "RULES", (*options.RULES, "new"))
         return jaxfuse.combine_parallel
 
@@ -69,12 +70,12 @@ def test_a_program_needs_no_dot_to_be_rewritten(with_rule, place):
     assert_same(fused(x), fn(x))
 
 
-def test_a_match_may_cover_several_operations_and_a_trade_is_credited_with_all(with_rule):
-    def match(graph, eqn):
+def test_a_match_may_cover_several_operations_and_is_credited_with_all(with_rule):
+    def match(graph, eqn, planner):
         inner = graph.producer(eqn.invars[0], "neg")
-        return inner and Match(jnp.cos, *inner.invars)
+        return inner and Match(Form(jnp.cos, *inner.invars))
 
-    fused, (x,) = with_rule("cos", kind="trade", match=match)(lambda x: jnp.cos(-x)), random((9,))
+    fused, (x,) = with_rule("cos", match=match)(lambda x: jnp.cos(-x)), random((9,))
     (group,) = jaxfuse.explain(fused, x).groups
     assert group.merged and group.estimate == pytest.approx(2)
     assert count_ops(fused, x)["negate"] == 0
@@ -173,16 +174,118 @@ def test_a_result_whose_sharding_was_asked_for_is_left_alone(with_rule):
         assert "sharded differently" in jaxfuse.explain(fused, jnp.ones((4, 4))).groups[0].reason
 
 
-def test_a_rule_with_its_own_driver_cannot_drop_a_precision(with_rule):
-    def apply(graph, planner):
-        for eqn in graph.of_kind(["dot_general"]):
-            results = splice(Builder(graph, eqn), backwards, *eqn.invars)
-            proposal = Proposal(dict(zip(eqn.outvars, results)))
-            planner.rewrite(graph, "new", [eqn], lambda _, proposal=proposal: proposal)
+def test_a_replacement_that_is_built_by_hand_cannot_drop_a_precision(with_rule):
+    def match(graph, eqn, planner):
+        def built():
+            return dict(zip(eqn.outvars, splice(Builder(graph, eqn), backwards, *eqn.invars)))
 
-    fused = with_rule("dot_general", apply=apply)(lambda x: jnp.dot(x, x, precision="highest"))
+        return Match(built, avoids=SLOW)
+
+    fused = with_rule("dot_general", match=match)(lambda x: jnp.dot(x, x, precision="highest"))
     with pytest.raises(TypeError, match="dropped a precision"):
         fused(*random((4, 4)))
+
+
+def broken(*_):
+    raise KeyError("a mistake")
+
+
+def group_rule(**methods):
+    def keys(self):
+        return [(eqn, 0) for eqn in self.graph.of_kind(["integer_pow"])]
+
+    return {"Merger": type("Merger", (GroupRule,), {"keys": keys, "match": broken} | methods)}
+
+
+BROKEN = {
+    "an operation's match": ({}, {"match": broken}),
+    "a group's keys": ({"is_merge": True}, group_rule(keys=broken)),
+    "a group's match": ({"is_merge": True}, group_rule()),
+    "a group's replacement": ({"is_merge": True}, group_rule(match=lambda *x: Match(broken, x[2]))),
+    "a loop's match": ({"turn": "before"}, {"match": broken}),
+    "a loop's replacement": ({"turn": "instead"}, {"match": lambda x, _: [Match(broken, [x.eqn])]}),
+}
+
+
+@pytest.mark.parametrize("part", BROKEN)
+def test_each_driver_loses_only_the_rewrite_that_fails(with_rule, monkeypatch, part):
+    def fn(x, a, b):
+        return PLACES["scan"](cubed)(x), cubed(a), cubed(b), x @ a, x @ b
+
+    monkeypatch.delenv("JAXFUSE_STRICT")
+    line, module = BROKEN[part]
+    fused = with_rule("integer_pow", line=line, **module)(fn, policy="always")
+    args = random((3, 4), (4, 2), (4, 2))
+    with pytest.warns(RuntimeWarning, match='a mistake.*by "new" is left out'):
+        assert_same(fused(*args), fn(*args))
+    assert rules_used(fused, *args) == {"shared"}
+
+
+def until_large(x):
+    return lax.while_loop(lambda x: x.sum() < 99, lambda x: cubed(x) + 2, jnp.abs(x))
+
+
+@pytest.mark.parametrize("fn", [PLACES["scan"](cubed), until_large, jax.vmap(until_large)])
+def test_a_rule_can_open_and_build_each_kind_of_loop(with_rule, fn):
+    def match(given, planner):
+        def rebuilt():
+            loop = Loop.opened(given.outer, given.eqn, planner.options)
+            (power,) = loop.body.of_kind(["integer_pow"])
+            (result,) = splice(Builder(loop.body, power), cube, *power.invars)
+            loop.body.redirect({power.outvars[0]: result})
+            made = add_loop(loop.outer, loop.eqn, loop.body, loop.consts, loop.initial, loop.xs)
+            return dict(zip(loop.eqn.outvars, made))
+
+        yield Match(rebuilt, [given.eqn], avoids=SLOW)
+
+    fused, (x,) = (
+        with_rule("integer_pow", line={"turn": "instead"}, match=match)(fn),
+        random((4, 5)),
+    )
+    assert rules_used(fused, x) == {"new"}
+    assert_same(fused(x), fn(x))
+
+
+def test_the_estimate_picks_among_forms_and_only_the_winner_is_traced(with_rule):
+    def match(graph, eqn, planner):
+        for function, share in (broken, 0.5), (cube, 0.25), (broken, 2):
+            yield Match(Form(function, *eqn.invars), stated=Stated(SLOW, SLOW * share, 2))
+
+    fused, (x,) = with_rule("integer_pow", match=match)(cubed), random((4,))
+    assert [(g.merged, g.estimate) for g in jaxfuse.explain(fused, x).groups] == [(True, 4)]
+    assert_same(fused(x), cubed(x))
+
+
+def guarded_by(guard, form=lambda x: jnp.abs(cube(x)), work=SLOW * 0.1):
+    return lambda graph, eqn, _: Match(
+        Form(form, *eqn.invars), guard=guard, stated=Stated(SLOW, work)
+    )
+
+
+@pytest.mark.parametrize("is_after", [False, True])
+def test_the_written_operation_runs_where_a_guard_does_not_hold(with_rule, is_after):
+    guard = Guard(lambda *arrays: (arrays[-1] >= 0).all(), is_after=is_after)
+    fused = with_rule("integer_pow", match=guarded_by(guard))(cubed)
+    for x in jnp.arange(3.0), jnp.arange(-3.0, 0):
+        assert rules_used(fused, x) == {"new"}
+        assert_same(fused(x), cubed(x))
+
+
+GUARDS = {
+    "cheap": (Guard(jnp.all, SLOW * 0.1), "Estimated at 1.67x, copying 0 B."),
+    "as dear as the gain": (Guard(jnp.all, SLOW * 0.4), "it needs 1.20x"),
+    "dear when it trips": (Guard(jnp.all, SLOW * 0.3), "one missing value"),
+    "after the form": (Guard(lambda y, x: y.all(), is_after=True), "one missing value"),
+    "rarely tripped": (Guard(lambda y, x: y.all(), is_after=True, is_rare=True), "2.00x"),
+}
+
+
+@pytest.mark.parametrize("name", GUARDS)
+def test_what_a_guard_costs_is_counted(with_rule, name):
+    guard, words = GUARDS[name]
+    fused = with_rule("integer_pow", match=guarded_by(guard, cube, SLOW * 0.5))(cubed)
+    (group,) = jaxfuse.explain(fused, jnp.ones(3)).groups
+    assert words in group.reason and group.merged == (name in ("cheap", "rarely tripped"))
 
 
 FORMS = {
