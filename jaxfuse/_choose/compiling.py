@@ -102,9 +102,9 @@ class CompileBudget:
     def _granted(self, options: tuple[Option, ...], price: float) -> float:
         """The cost of the option that is best at this price, or 0 if none is worth it."""
         costs = [self._cost(option, options) for option in options]
-        return max([(0, 0), *((x.saving - price * cost, cost) for x, cost in zip(options, costs))])[
-            1
-        ]
+        gains = [(x.saving - price * cost, cost) for x, cost in zip(options, costs)]
+        _, cost = max([(0, 0), *gains])
+        return cost
 
     def _cost(self, option: Option, among: tuple[Option, ...]) -> float:
         repeated, once = option.size

@@ -14,6 +14,7 @@ class Decision:
     def __init__(self, offers: Sequence[Offer]) -> None:
         self.offers = offers
         self.accepted: Offer | None = None
+        self.is_vetoed = False
         self.estimates: dict[Offer, Estimate] = {}
         self.answers: dict[Offer, Answer] = {}
         # What each offer that can be afforded would take from the budget for compiling.
@@ -27,14 +28,14 @@ class Decision:
         """For the offer that was accepted."""
         assert self.accepted
         apart = len(self.offers[0].members) - len(self.accepted.members)
-        return self.answers[self.accepted].reason + f" The {apart} largest stay apart." * (
-            apart > 0
-        )
+        remark = f" The {apart} largest stay apart." if apart > 0 else ""
+        return self.answers[self.accepted].reason + remark
 
     @property
     def is_a_loss(self) -> bool:
-        """Whether every offer is estimated to be slower than what was written."""
-        return all(x in self.estimates and self.estimates[x].speedup < 1 for x in self.answers)
+        """Whether every offer was turned down because it is estimated to be slower."""
+        losses = (x in self.estimates and self.estimates[x].speedup < 1 for x in self.answers)
+        return not self.is_vetoed and all(losses)
 
     def report_refusal(self, record: Record) -> None:
         """Of the offer for all the members that came nearest."""

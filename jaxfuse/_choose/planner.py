@@ -87,6 +87,7 @@ class Planner:
                 if not is_further_step and (answer := self._users_answer(decision, offer)):
                     decision.answers[offer] = answer
                     if not answer.is_yes:
+                        decision.is_vetoed = True
                         break
                 if shortage := self._shortage(offer, decision.estimates.get(offer)):
                     decision.refuse(offer, shortage)

@@ -14,9 +14,10 @@ from jaxfuse._graph import sharding
 from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.graph import Graph, Refusal, identity, unscoped
+from jaxfuse._graph.mapping import with_each_eqn
 from jaxfuse._graph.match import Form, Guard, Replacements
 from jaxfuse._graph.primitives import is_contraction
-from jaxfuse._graph.splice import Context, can_splice, splice_in
+from jaxfuse._graph.splice import can_splice, splice_in
 
 _WIDE = ("float64", "int64", "uint64", "complex128")
 
@@ -43,8 +44,10 @@ def built(graph: Graph, eqn: JaxprEqn, form: Form, guard: Guard | None) -> Repla
     precisions = {each.params["precision"] for each in covered if is_contraction(each)}
     precision = precisions.pop() if len(precisions) == 1 else (lax.Precision.HIGHEST,) * 2
     values = [x for each in covered for x in (*each.invars, *each.outvars)]
-    context = Context(any(aval(x).dtype.name in _WIDE for x in values), precision)
-    function, settings = form.function, form.settings
+    has_64_bits = any(aval(x).dtype.name in _WIDE for x in values)
+    function = form.function
+    if precision is not None:
+        function = _AtPrecision(function, precision, type(precision))
     if guard:
         if not can_splice(graph, [x for x in values if shape(x)]):
             raise Refusal("Its guard would make devices wait for each other.")
@@ -53,17 +56,37 @@ def built(graph: Graph, eqn: JaxprEqn, form: Form, guard: Guard | None) -> Repla
     # The function may repeat the matched operation, and must not get its result.
     withheld, graph.withheld = graph.withheld, [eqn]
     try:
-        results = splice_in(context, Builder(graph, eqn), function, operands, settings)
+        results = splice_in(Builder(graph, eqn), function, operands, form.settings, has_64_bits)
     finally:
         graph.withheld = withheld
     if len(results) != len(eqn.outvars):
         raise TypeError(f"It gives {len(results)} results in place of {len(eqn.outvars)}.")
     added = graph.added_for(results)
     has_long_indices = any(aval(x).dtype == "int64" for each in added for x in each.outvars)
-    if has_long_indices and context.has_64_bits and not jax.config.jax_enable_x64:
+    if has_long_indices and has_64_bits and not jax.config.jax_enable_x64:
         raise Refusal("Its other form has 64-bit indices, which JAX may not lower here.")
     _refuse_communication(graph, covered, added)
     return dict(zip(eqn.outvars, results))
+
+
+@dataclass(frozen=True)
+class _AtPrecision:
+    """A form in which every dot and convolution gets one precision."""
+
+    function: Callable[..., Any]
+    precision: Any
+    # A precision that we pinned is equal to one that the user wrote, but is undone later.
+    kind: type
+
+    def __call__(self, *operands: jax.Array, **settings: Hashable) -> Any:
+        def changed(eqn: JaxprEqn) -> JaxprEqn:
+            params = eqn.params | {"precision": self.precision}
+            return eqn.replace(params=params) if is_contraction(eqn) else eqn
+
+        form = functools.partial(self.function, **settings)
+        jaxpr = compat.trace_closed(form, list(map(jax.typeof, operands)))
+        results = compat.evaluate(with_each_eqn(jaxpr, changed), *operands)
+        return results[0] if len(results) == 1 else results
 
 
 @dataclass(frozen=True)

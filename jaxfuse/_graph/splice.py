@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval
 from jaxfuse._base.options import Options
@@ -13,41 +13,31 @@ from jaxfuse._graph import sharding
 from jaxfuse._graph.builder import Builder, is_on_device
 from jaxfuse._graph.graph import Graph, refusing_to_reshard, within
 from jaxfuse._graph.load import Loader
-from jaxfuse._graph.mapping import with_each_eqn
-from jaxfuse._graph.primitives import is_contraction
-
-
-class Context(NamedTuple):
-    """What to trace under. The program had settings of its own, so those of the moment are moot."""
-
-    has_64_bits: bool
-    # For every dot and convolution, unless it is None.
-    precision: Any
 
 
 def splice(
     build: Builder, fn: Callable[..., Any], *operands: Atom, **static: Hashable
 ) -> list[Atom]:
     """The results of `fn(*operands, **static)`, which spells out every type and precision."""
-    return splice_in(Context(True, None), build, fn, operands, static)
+    return splice_in(build, fn, operands, static, has_64_bits=True)
 
 
 def splice_in(
-    context: Context,
     build: Builder,
     fn: Callable[..., Any],
     operands: Sequence[Atom],
     static: Mapping[str, Hashable],
+    has_64_bits: bool,
 ) -> list[Atom]:
     graph, types = build.graph, tuple(map(aval, operands))
     # JAX tracks the mesh axes that a value varies over only while it traces a `shard_map`.
     kinds = (x.manual_axis_type for x in types)
     varying: Any = max(kinds, key=lambda kind: len(kind.varying), default=None)
     types = tuple(map(compat.unvarying, types))
-    key = fn, types, build.like.ctx, context, type(context.precision), *static.items()
+    key = fn, types, build.like.ctx, has_64_bits, *static.items()
     if key not in graph.traces:
         with refusing_to_reshard(), build.like.ctx.manager:
-            graph.traces[key] = _traced(context, functools.partial(fn, **static), types)
+            graph.traces[key] = _traced(functools.partial(fn, **static), types, has_64_bits)
     jaxpr = graph.traces[key]
     values: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
 
@@ -89,14 +79,10 @@ def can_splice(graph: Graph, values: Sequence[Atom], whole: Sequence[int] | None
     return all(map(fits, values))
 
 
-def _traced(context: Context, fn: Callable[..., Any], types: Sequence[Any]) -> Jaxpr:
-    def with_precision(eqn: JaxprEqn) -> JaxprEqn:
-        if is_contraction(eqn):
-            return eqn.replace(params=eqn.params | {"precision": context.precision})
-        return eqn
-
+def _traced(fn: Callable[..., Any], types: Sequence[Any], has_64_bits: bool) -> Jaxpr:
+    # The program was traced under settings of its own, so those of the moment do not count.
     with (
-        jax.enable_x64(context.has_64_bits),
+        jax.enable_x64(has_64_bits),
         jax.default_matmul_precision(None),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
@@ -105,5 +91,4 @@ def _traced(context: Context, fn: Callable[..., Any], types: Sequence[Any]) -> J
     if compat.observable(jaxpr.effects):
         raise TypeError("A replacement must have no effects.")
     # Most of `jax.numpy` comes in calls, which other rules would not see through.
-    jaxpr = Loader(Options()).as_written(jaxpr).to_jaxpr()
-    return jaxpr if context.precision is None else with_each_eqn(jaxpr, with_precision)
+    return Loader(Options()).as_written(jaxpr).to_jaxpr()

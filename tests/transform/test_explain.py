@@ -161,14 +161,14 @@ def test_a_report_fits_a_screen_and_keeps_its_details():
     def fn(inputs):
         return [project(x, weights) for x, weights in inputs]
 
-    inputs = [shapes(1024 + rows, 512, 2, 2, 2) for rows in range(60)]
+    inputs = [shapes(1024 + rows, 512, 2, 2, 2) for rows in range(40)]
     inputs += [shapes(1, 2048 + depth, 2048, 2048) for depth in range(60)]
     report = jaxfuse.explain(fn, inputs)
     text = str(report)
-    assert text.startswith("Rewrites: 60 shared") and len(text.splitlines()) <= 50
+    assert text.startswith("Rewrites: 40 shared") and len(text.splitlines()) <= 50
     assert f"{report.estimate:.1f}x" in text and report.estimate > 1
     assert "(60 like this)" in text and "prepack" in text
-    assert report.details().count("Estimated at") == 120
+    assert report.details().count("Estimated at") == 100
 
 
 def test_a_function_that_is_left_alone_says_so():

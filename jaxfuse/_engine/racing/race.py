@@ -15,7 +15,7 @@ from jaxfuse._engine import memory_check
 from jaxfuse._engine.memory_check import Sizes
 
 # A race has enough rounds before it counts as clear, if it has the time.
-ENOUGH_ROUNDS, MOST_ROUNDS = 5, 20
+ENOUGH_ROUNDS, MOST_ROUNDS = 5, 40
 # A speed-up is clear once its confidence interval reaches no further than this share of it.
 CLEAR = 0.03
 # To beat the favourite, a program must surely be faster, and probably by this much.

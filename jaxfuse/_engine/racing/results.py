@@ -72,7 +72,9 @@ def checked(
     allowed += MARGIN * _norms(list(map(_last_digits, expected)))
     if may_move and not all((own <= allowed).all() for own in errors.values()):
         others = [_moved(x, share) if is_float(x) else x for x in arrays]
-        moved = _changes(plain(others), updated, samples(others))
+        # Sampled first, since the call may donate them.
+        moved_inputs = samples(others)
+        moved = _changes(plain(others), updated, moved_inputs)
         # A move may leave a function's domain, which says nothing of its rounding.
         allowed = np.maximum(allowed, MARGIN * _norms([b - a for a, b in zip(changes, moved)]))
     notable = max(NOTABLE_SHARE, share) * _norms(expected)[are_floats].sum()

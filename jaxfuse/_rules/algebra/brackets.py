@@ -44,7 +44,9 @@ class Moved(NamedTuple):
 
 def with_sizes(moved: Moved, x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     """The result, which has these `sizes`; the size of its written terms; and that of its own."""
-    count = -(-SAMPLES // min(math.prod(sizes[axis] for axis in side) for side in moved.sides))
+    # A base makes the written terms larger, which leaves room for chance, and each probe dearer.
+    samples = SAMPLES if moved.base is None else SAMPLES // 2
+    count = -(-samples // min(math.prod(sizes[axis] for axis in side) for side in moved.sides))
     probes = _probes(x, max(2, count))
     middles = moved.inner(probes)
     both = moved.outer(lax.concatenate([middles, _roundings(x, middles, moved.kept)], 0))

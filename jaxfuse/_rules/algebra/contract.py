@@ -28,9 +28,8 @@ OPERATIONS = ["dot_general", "reduce_sum", "gather"]
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     name, dtype = name_of(eqn), aval(eqn.outvars[0]).dtype
-    if max(map(entries, eqn.invars)) < CPU.least_products or not jnp.issubdtype(
-        dtype, jnp.floating
-    ):
+    is_small = max(map(entries, eqn.invars)) < CPU.least_products
+    if is_small or not jnp.issubdtype(dtype, jnp.floating):
         return None
     is_float = all(jnp.issubdtype(aval(x).dtype, jnp.floating) for x in eqn.invars)
     if not (structure.takes_a_diagonal(graph, eqn) if name == "gather" else is_float):

@@ -34,7 +34,8 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     if not is_one_stream or aval(keys).dtype != jax.random.key_dtype("threefry2x32"):
         return None
     # Each word then depends on its place alone, so the words may be drawn in any shape.
-    is_by_place = jax.config.values["jax_threefry_partitionable"]
+    with eqn.ctx.manager:
+        is_by_place = jax.threefry_partitionable.value
     drawn = _in_rows(math.prod(sizes)) if is_by_place and not any(graph.spec(bits) or ()) else sizes
     words = entries(keys) * math.prod(drawn)
     # Along a short last axis, the rounds are computed for one word at a time.

@@ -1,5 +1,6 @@
 """Convolutions with few channels in each group, at sizes that are rigged to be rewritten."""
 
+import jax
 import jax.numpy as jnp
 import jaxfuse
 import numpy as np
@@ -38,6 +39,8 @@ def test_padding_does_not_turn_an_infinite_weight_into_nan():
     assert rules_used(depthwise, x, kernel) == {"depthwise"}
 
 
-def test_a_large_window_is_left_alone():
-    group, *_ = jaxfuse.explain(depthwise, *random((1, 40, 40, 2), (31, 31, 1, 2))).groups
-    assert not group.merged and "compile slowly" in group.reason
+def test_a_large_window_is_not_written_out():
+    args = random((1, 40, 40, 2), (31, 31, 1, 2))
+    assert check(depthwise, *args) == {"windows"}
+    lowered = jax.jit(jaxfuse.combine_parallel(depthwise)).lower(*args)
+    assert lowered.as_text().count("stablehlo.multiply") < 50

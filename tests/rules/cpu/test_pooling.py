@@ -13,7 +13,7 @@ from seeds import seeds
 @pytest.mark.parametrize("seed", seeds(quick=18))
 def test_any_window_on_ties_and_nans(seed):
     rng, rank = np.random.default_rng(seed), 1 + seed % 3
-    sizes = rng.integers(-2, 3, rank) + round(900 ** (1 / rank))
+    sizes = rng.integers(-2, 3, rank) + round(2700 ** (1 / rank))
     place, dtype = int(rng.choice([1, 2])), ["float32", "float32", "bfloat16"][seed // 3 % 3]
 
     def spread(spatial, other):
@@ -46,5 +46,4 @@ def test_a_large_window_is_left_alone():
     def fn(x):
         return lax.reduce_window(x, -np.inf, lax.max, (16, 16), (16, 16), "VALID")
 
-    (group,) = jaxfuse.explain(fn, jnp.ones((128, 128))).groups
-    assert not group.merged and "compile slowly" in group.reason
+    assert not rules_used(fn, jnp.ones((128, 128)))

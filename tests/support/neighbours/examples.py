@@ -305,7 +305,7 @@ def messages(edges, nodes, depth, width):
     return fn, [ids(edges, below=nodes), (nodes, depth), (2 * depth, width)]
 
 
-@example("contract", rows=(64, 8), columns=(64, 9), depth=(64, 20))
+@example("contract", rows=(64, 16), columns=(64, 9), depth=(64, 20))
 def similarities(rows, columns, depth):
     return lambda x, y: jnp.sum(x[:, None] * y, -1), [(rows, depth), (columns, depth)]
 
@@ -357,7 +357,7 @@ def kronecker(batch, a, b, c, d):
 # XLA:CPU's slow paths.
 
 
-@example("short", rows=(256, 4), columns=(128, 9), coordinates=3)
+@example("short", rows=(256, 16), columns=(128, 9), coordinates=3)
 def distances(rows, columns, coordinates):
     inputs = [(rows, coordinates), (columns, coordinates)]
     return lambda x, y: jnp.exp(-jnp.sum((x[:, None] - y) ** 2, -1)), inputs

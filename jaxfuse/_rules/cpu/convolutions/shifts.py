@@ -46,10 +46,8 @@ class Shifts:
         starts = _by_name({CHANNEL: channel}, (taps[i] * a.dilation for i, a in axes.items()))
         spans = {CHANNEL: (1, 1)} | {image(i): (a.result, a.stride) for i, a in axes.items()}
         weights = kernel.merged([CHANNEL, *map(window, axes)], [GROUP], [FILTER])
-        times, names = (
-            _shifted_products(conv, x, spans, self.masks),
-            x.renamed(CHANNEL, FILTER).names,
-        )
+        times = _shifted_products(conv, x, spans, self.masks)
+        names = x.renamed(CHANNEL, FILTER).names
         sizes = [conv.filters if n == CHANNEL else spans.get(n, [x.size(n)])[0] for n in x.names]
 
         def product(start: Starts, own: jax.Array) -> jax.Array:
@@ -127,9 +125,10 @@ def _shifted_products(
         product = _part(padded, starts, spans).array * factors
         if not masks:
             return product
-        return jnp.where(
-            _part(is_real, starts, spans).spread(x.names, product.shape).array, product, 0
-        )
+        mask = _part(is_real, starts, spans).spread(x.names, product.shape).array
+        # Unlike `jnp.where`, this takes the product's sharding without an operation for that.
+        mask &= lax.full_like(product, True, bool)
+        return lax.select(mask, product, lax.full_like(product, 0))
 
     return times
 
