@@ -18,7 +18,7 @@ from checks import assert_same, random
 from counting import count_dots
 from jax import lax
 from jaxfuse._base import timing
-from jaxfuse._engine.racing import made_up, results, tuning_cache
+from jaxfuse._engine.racing import made_up, race, results, tuning_cache
 from jaxfuse._graph.builder import Builder
 
 
@@ -67,11 +67,16 @@ def test_the_faster_program_is_kept(clock, seconds, dots):
     assert count_dots(measured(), *project_args()) == dots
 
 
-@pytest.mark.parametrize(("gain", "dots"), [(1.1, 1), (1.0, 3)])
-def test_a_small_gain_is_told_from_larger_noise(clock, gain, dots):
-    noise = np.random.default_rng(0)
-    clock.seconds_by_dots = lambda dots: (gain if dots > 1 else 1) * noise.lognormal(0, 0.1)
-    assert count_dots(measured(rules="shared"), *project_args()) == dots
+@pytest.mark.parametrize(("gain", "least", "most"), [(1.1, 0.85, 1), (1, 0, 0.15), (0.9, 0, 0.01)])
+def test_a_small_gain_is_told_from_larger_noise(gain, least, most):
+    def wins(seed):
+        noise, times = np.random.default_rng(seed), {"favourite": [], "rival": []}
+        while not race.is_over(times, is_late=False):
+            times["favourite"].append(gain * noise.lognormal(0, 0.1))
+            times["rival"].append(noise.lognormal(0, 0.1))
+        return race.leader(times) == "rival"
+
+    assert least <= np.mean([wins(seed) for seed in range(300)]) <= most
 
 
 @pytest.mark.parametrize(("make_args", "dots"), [(narrow_heads, 1), (project_args, 3)])

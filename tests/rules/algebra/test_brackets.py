@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import jaxfuse
 import numpy as np
 import pytest
 from jaxfuse._graph import forms
+from rewriting import rewritten, rules_used
 
 N = 384
 rng = np.random.default_rng(0)
@@ -30,7 +30,7 @@ def adapter_gradients(x, w, a, b):
 
 
 @pytest.fixture
-def is_vouched_for(monkeypatch):
+def is_vouched_for(monkeypatch, every_rewrite_wins):
     """The written form gives NaN, so that it shows."""
     guarded = forms._Guarded.__call__
 
@@ -41,8 +41,9 @@ def is_vouched_for(monkeypatch):
 
     def check(fn, *args):
         args = [x.astype(np.float32) for x in args]
-        assert "regroup" in {g.rule for g in jaxfuse.explain(fn, *args).groups if g.merged}
-        got, want = (jax.tree.leaves(f(*args)) for f in (jaxfuse.combine_parallel(fn), jax.jit(fn)))
+        fused = rewritten("regroup", fn)
+        assert rules_used(fused, *args) == {"regroup"}
+        got, want = (jax.tree.leaves(f(*args)) for f in (fused, jax.jit(fn)))
         if any(np.isnan(x).any() for x in got):
             return False
         for x, y in zip(got, want):

@@ -41,6 +41,6 @@ def test_padding_does_not_turn_an_infinite_weight_into_nan():
 
 def test_a_large_window_is_not_written_out():
     args = random((1, 40, 40, 2), (31, 31, 1, 2))
-    assert check(depthwise, *args) == {"windows"}
+    check("windows", depthwise, *args)
     lowered = jax.jit(jaxfuse.combine_parallel(depthwise)).lower(*args)
     assert lowered.as_text().count("stablehlo.multiply") < 50

@@ -449,7 +449,7 @@ def few_convolutions(**sizes):
     return convolving_loop(**sizes, steps=3)
 
 
-@example("convolution", batch=4, channels=3, length=(32, 6), window=2, steps=(100, 3))
+@example("convolution", batch=4, channels=(8, 3), length=(64, 6), window=2, steps=(100, 3))
 def many_convolutions(**sizes):
     return convolving_loop(**sizes)
 
