@@ -53,7 +53,7 @@ def timed(neighbour: Neighbour, pool: ThreadPoolExecutor) -> Timed | None:
         written, args = traced.lower(), jax.device_put(filled(inputs))
     except Exception:
         return None
-    fused, arguments = trying.decorated(neighbour, fn, args)
+    fused, arguments = trying.decorated(neighbour, fn, args, platform=jax.default_backend())
     ours = jax.jit(fused).lower(*(own := arguments(*args)))
     if variants.anonymous(ours.as_text()) == variants.anonymous(written.as_text()):
         return Timed(neighbour, 1.0)

@@ -51,6 +51,8 @@ class Platform:
     prices: Work
     # The speed-up that an estimate must reach, to cover its own error.
     margin: float
+    # The same, where we know that the estimate may be several times off.
+    unsure_margin: float = 5
     # What a loop may store for one block of its steps.
     block_bytes: int = 16 * 2**20
     # A vector times a matrix of up to this size is fused with its neighbours: on a CPU, in a loop.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from jaxfuse._base import allocator
 from jaxfuse._base.reports.report import Report
 
-# The programs of a race. The bold one has every trade that is estimated to gain.
+# The programs of a race. The bold one has every rewrite that is estimated to gain.
 ESTIMATED, WRITTEN, BOLD = "estimated", "as written", "bold"
 
 

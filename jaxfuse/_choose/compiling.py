@@ -58,12 +58,16 @@ class CompileBudget:
         if self._price is None:
             # What was turned down is asked for again by a later rule, but needs only one rewrite.
             self._asked[options] += members not in self._turned_down
-            costs = {x: max(0, x.size.repeated) * self._platform.compiling for x in options}
+            # How often it is repeated is not known yet, so this is the least that it can cost.
+            most = max(1, self._operations / len(members))
+            costs = {x: self._cost(x, most) for x in options}
             worth = {x: x.saving for x in options}
         else:
             granted = self._granted(options, self._price)
-            costs = {x: max(0, self._cost(x, options) - granted) for x in options}
-            worth = {x: x.saving - self._price * self._cost(x, options) for x in options}
+            costs = {x: max(0, self._cost(x, self._asked[options]) - granted) for x in options}
+            worth = {
+                x: x.saving - self._price * self._cost(x, self._asked[options]) for x in options
+            }
         ranked = sorted(offers.items(), key=lambda pair: -worth[pair[1]])
         found = {offer: costs[x] for offer, x in ranked if self._fits(self._spent + costs[x])}
         if len(found) < len(offers):
@@ -83,10 +87,14 @@ class CompileBudget:
         place = bisect.bisect(prices, False, key=lambda price: self._fits(self._total(price)))
         self._price = prices[min(place, len(prices) - 1)]
         self._spent = self._total(self._price)
-        return True
+        return self._spent > 0 or rewritten is not self._source
 
     def _fits(self, seconds: float) -> bool:
         return seconds <= FREE_SECONDS or seconds <= FREE_SECONDS + FREE_SHARE * self._as_written
+
+    @functools.cached_property
+    def _operations(self) -> int:
+        return compat.count_eqns(self._source, bool) if self._source is not None else 0
 
     @functools.cached_property
     def _as_written(self) -> float:
@@ -101,14 +109,14 @@ class CompileBudget:
 
     def _granted(self, options: tuple[Option, ...], price: float) -> float:
         """The cost of the option that is best at this price, or 0 if none is worth it."""
-        costs = [self._cost(option, options) for option in options]
+        costs = [self._cost(option, self._asked[options]) for option in options]
         gains = [(x.saving - price * cost, cost) for x, cost in zip(options, costs)]
         _, cost = max([(0, 0), *gains])
         return cost
 
-    def _cost(self, option: Option, among: tuple[Option, ...]) -> float:
+    def _cost(self, option: Option, repeats: float) -> float:
         repeated, once = option.size
-        anew = once * self._platform.compiling_anew / max(1, self._asked[among])
+        anew = once * self._platform.compiling_anew / max(1, repeats)
         return max(0, repeated * self._platform.compiling + anew)
 
     def _seconds(self, jaxpr: Jaxpr) -> float:

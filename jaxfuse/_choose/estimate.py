@@ -79,6 +79,8 @@ class Estimator:
         # On a CPU, a wider weight may get a slower kernel, however rarely it is joined.
         is_free = not largest or (graph.reuse_of(largest.invars) > 1 and not self.is_cpu)
         margin = 1 if is_free and offer.rule in ("shared", "sum", "stack") else margin
+        is_untuned = self.is_cpu and margin > 1 and any(map(_is_untuned, offer.added))
+        margin = self.platform.unsure_margin if is_untuned or offer.match.is_unsure else margin
         return Estimate(before + self.platform.seconds(offer.match.avoids), after, copied, margin)
 
     def seconds(self, graph: Graph, eqn: JaxprEqn, is_fused: bool = False) -> float:
@@ -128,9 +130,10 @@ class Estimator:
         has_a_vector = op.is_dot and 1 in (rows, columns)
         is_fusable = columns == 1 or xla_cpu.FUSES_A_ROW_TIMES_A_TINY_MATRIX
         may_fuse = not self.is_cpu or (graph.runs > 1 and is_fusable)
-        is_small = (
-            may_fuse and has_a_vector and max(left, right) <= self.platform.fused_matrix_entries
-        )
+        most = self.platform.fused_matrix_entries
+        is_small = may_fuse and has_a_vector and max(left, right) <= most
+        # XLA:CPU makes one kernel of a whole loop of tiny arrays.
+        is_small |= self.is_cpu and graph.runs > 1 and left + right + results <= most // 2
         if depth == 1 or rows == columns == 1 or is_small:
             return seconds + prices.elementwise * results * depth
         seconds += self._copy(
@@ -150,10 +153,8 @@ class Estimator:
         packed = right + self._windows(graph, op, rows * depth, left) * max(1, columns / CPU.panel)
         multiplications = count * rows * depth * (columns + -columns % CPU.tile)
         seconds += 2 * prices.launches + 3 * prices.reads * packed
-        # It has no kernel for integers, but for bytes that are summed in 32 bits.
-        types = [aval(x).dtype.name for x in (*op.eqn.invars, op.result)]
-        is_plain = "int" in types[-1] and types != ["int8", "int8", "int32"]
-        return seconds + (prices.writes if is_plain else prices.multiplications) * multiplications
+        price = prices.writes if _is_untuned(op.eqn) else prices.multiplications
+        return seconds + price * multiplications
 
     def _windows(self, graph: Graph, op: Contraction, entries: int, image: int) -> float:
         """Those that overlap are gathered, at least a tile's worth for each run of channels."""
@@ -196,6 +197,15 @@ def _stored(offer: Offer) -> tuple[list[Atom], list[Atom]]:
     used = {x: None for eqn in offer.added for x in eqn.invars if isinstance(x, Var)}
     fed = [new for old, new in replacements.items() if len(shape(new)) > len(shape(old))]
     return [x for x in used if x in loop.histories], fed
+
+
+def _is_untuned(eqn: JaxprEqn) -> bool:
+    """XLA:CPU's kernels take floats, complex dots, and bytes that are summed in 32 bits."""
+    if name_of(eqn) not in CONTRACTIONS:
+        return False
+    types = [aval(x).dtype for x in (*eqn.invars, *eqn.outvars)]
+    kinds = "iub" if name_of(eqn) == "dot_general" else "iubc"
+    return types[-1].kind in kinds and types != ["int8", "int8", "int32"]
 
 
 def _is_narrow(value: Atom) -> bool:

@@ -40,5 +40,5 @@ class Sizes:
         return sum(self.entries(graph, atom) * aval(atom).dtype.itemsize for atom in arrays)
 
 
-# A trade must pay at both ends of what a symbolic size may be.
+# A rewrite must pay at both ends of what a symbolic size may be.
 ANY_SIZES = (Sizes({}, 1), Sizes({}, 4096))

@@ -24,10 +24,14 @@ _WIDE = ("float64", "int64", "uint64", "complex128")
 
 def can_replace(graph: Graph, eqn: JaxprEqn) -> bool:
     """A precision that differs between operands, or names an algorithm, fits no other form."""
+    if eqn in graph.replaceable:
+        return True
     precision = eqn.params["precision"] if is_contraction(eqn) else None
     is_even = precision is None or (isinstance(precision, tuple) and precision[0] == precision[1])
     arrays = [x for x in (*eqn.invars, *eqn.outvars) if shape(x)]
-    return is_even and not eqn.effects and can_splice(graph, arrays, whole=())
+    if is_even and not eqn.effects and can_splice(graph, arrays, whole=()):
+        graph.replaceable.add(eqn)
+    return eqn in graph.replaceable
 
 
 def covered_by(graph: Graph, eqn: JaxprEqn, form: Form) -> list[JaxprEqn]:

@@ -74,6 +74,7 @@ class Graph:
         self.outputs: list[Atom] = []
         self.eqns: list[JaxprEqn] = []
         self.position: dict[JaxprEqn, int] = {}
+        self._by_kind: dict[frozenset[str], list[JaxprEqn]] = {}
         self.users: dict[Var, list[JaxprEqn | None]] = {}  # None stands for an output
         self.definition: dict[Var, JaxprEqn] = {}
         self.piece_index: dict[Var, int] = {}
@@ -98,6 +99,8 @@ class Graph:
         self.withheld: Container[JaxprEqn] = ()
         # The branches that are always taken, each with the equations that it was made from.
         self.confined: dict[JaxprEqn, Sequence[JaxprEqn]] = {}
+        # The equations that a form may replace, as far as known. Every rule asks about each dot.
+        self.replaceable: set[JaxprEqn] = set()
         # For `splice`: repeated layers ask for the same trace.
         self.traces: dict[Hashable, Jaxpr] = {}
         self._live: set[JaxprEqn] = set()
@@ -238,7 +241,7 @@ class Graph:
             for atom in atoms:
                 if isinstance(atom, Var):
                     users[atom].append(user)
-        self.users = users
+        self.users, self._by_kind = users, {}
         self._unsettled = False
 
     def in_order(self, roots: Iterable[JaxprEqn], done: Container[JaxprEqn]) -> list[JaxprEqn]:
@@ -274,8 +277,9 @@ class Graph:
 
     def of_kind(self, kinds: Iterable[str]) -> list[JaxprEqn]:
         self.settle()
-        names = frozenset(kinds)
-        return [eqn for eqn in self.eqns if name_of(eqn) in names]
+        if (names := frozenset(kinds)) not in self._by_kind:
+            self._by_kind[names] = [eqn for eqn in self.eqns if name_of(eqn) in names]
+        return list(self._by_kind[names])
 
     def reuse_of(self, atoms: Iterable[Atom]) -> float:
         reuses = (self.reuses.get(atom, 1) for atom in atoms if isinstance(atom, Var))

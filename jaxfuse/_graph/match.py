@@ -60,6 +60,8 @@ class Match:
     leaves_the_loop: bool = False
     # Whether it does the same arithmetic, fewer times or in a better order, and needs no margin.
     is_same_work: bool = False
+    # Whether the estimate may be several times off, so that it needs a far wider margin.
+    is_unsure: bool = False
     # Whether its memory has been counted already.
     is_reserved: bool = False
     # Whether it keeps the values that another rewrite would change, so nothing can turn it down.

@@ -17,7 +17,7 @@ from jaxfuse._rules.algebra import contract
 from jaxfuse._rules.cpu import complex as complex_rule
 from jaxfuse._rules.cpu import narrow, orient, pieces, short, slices, widening
 from jaxfuse._rules.cpu.convolutions import choice
-from jaxfuse._rules.loops import blocks, in_step, last
+from jaxfuse._rules.loops import blocks, last
 from jaxfuse._transform.decorating import wrappers
 
 
@@ -80,7 +80,6 @@ def every_rewrite_wins():
         believing(choice, least_products=200),
         believing(complex_rule, least_products=8),
         believing(contract, least_products=8),
-        believing(in_step, fused_matrix_entries=0),
         believing(narrow, threaded_entries=1, cache_bytes=0, tile=math.inf),
         believing(orient, cached_entries=1, threaded_entries=1, tile=2),
         believing(short, least_products=16, cached_entries=8),

@@ -25,8 +25,8 @@ from jaxfuse._rules.algebra import brackets
 OPERATIONS = ["dot_general"]
 # Axes with the same number correspond.
 Labels = tuple[int, ...]
-# Only a large saving in multiplications is worth a check and a second form in the program.
-LEAST_SAVING = 2
+# The multiplications must be halved, although the guard's probes triple them.
+LEAST_SAVING = 6
 # The label of the guard's probes.
 PROBE = -1
 

@@ -21,6 +21,7 @@ from jaxfuse._graph.forms import can_replace
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import VIEWS
+from jaxfuse._graph.weights import way_back
 from jaxfuse._rules.cpu.widening import widened_weight
 
 OPERATIONS, TAKES_ANY_OPERANDS = ["dot_general"], True
@@ -51,7 +52,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Iterator[Match]:
     if can_replace(graph, eqn) and _has_its_larger_operand_second(op):
         swapped = functools.partial(_swapped, build, op, *op.operands)
         yield named("swap", swapped, Work(gathered=right))
-    if can_replace(graph, eqn) and _sums_over_several_first_axes(op):
+    if can_replace(graph, eqn) and _sums_over_several_first_axes(graph, op):
         yield named("flatten", functools.partial(_flattened, build, op), Work(gathered=left))
 
 
@@ -72,7 +73,8 @@ def _is_a_weight_for_few_rows(graph: Graph, op: Contraction, planner: Planner) -
     if max(weight.free, default=0) < min(weight.summed, default=0):
         return True
     if not graph.is_packed([weight.value]):
-        return graph.reuse_of([weight.value]) >= LEAST_USES and rows >= CPU.tile
+        # A loop's constant stays in the cache, so the gain would not pay for padded rows.
+        return graph.reuse_of([weight.value]) >= LEAST_USES and rows % CPU.tile == 0
     # A walk down the columns for under half a tile of rows is slow only outside the cache.
     program = graph.program
     return 2 * rows >= CPU.tile or planner.sizes[0].bytes(program, program.inputs) > CPU.cache_bytes
@@ -116,7 +118,7 @@ def _has_its_larger_operand_second(op: Contraction) -> bool:
     return bool(is_turned) and is_large and has_rows and aval(op.result).dtype == "float32"
 
 
-def _sums_over_several_first_axes(op: Contraction) -> bool:
+def _sums_over_several_first_axes(graph: Graph, op: Contraction) -> bool:
     """As a weight's gradient does, over the batch and the sequence."""
     lhs, rhs = op.operands
     leading, values = tuple(range(len(lhs.summed))), (*op.eqn.invars, op.result)
@@ -124,7 +126,11 @@ def _sums_over_several_first_axes(op: Contraction) -> bool:
         len(leading) > 1
         and lhs.summed == rhs.summed == leading
         and not (lhs.batch or op.has_a_vector)
-        and entries(lhs.value) >= CPU.cached_entries
+        # Once it is flat, threads share out its result, so that must be large too.
+        and entries(lhs.value) >= CPU.threaded_entries
+        and entries(op.result) >= CPU.cached_entries
+        # XLA's own transpose of the operand may cancel an earlier one.
+        and all(name_of(step) != "transpose" for step in way_back(graph, lhs.value)[1])
         and all(aval(x).dtype in ("float32", "float64") for x in values)
     )
 

@@ -7,6 +7,7 @@ and then scatters one entry at a time.
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -60,9 +61,10 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     if count >= CPU.fused_slices:
         return None
     # Windows that overlap along several axes take XLA a pass for each of their rows.
-    passes = max(window) if pool.overlaps and count > max(window) else 1
+    passes = max(window) if sum(map(operator.gt, window, strides)) > 1 else 1
     visits = Work(windows=math.prod(result), window_entries=passes * compared)
-    form, guard = Work(window_entries=compared, launches=2), None
+    is_padded = any(map(any, pool.padding))
+    form, guard = Work(window_entries=compared, launches=2) + copying(entries(x)) * is_padded, None
     if xla_cpu.POOLING_MAY_DROP_NANS and aval(x).dtype.itemsize >= 4:
         guard = Guard(_has_no_nan, Work(launches=2, window_entries=entries(x)))
         # A branch stores what enters it and what leaves it.

@@ -7,7 +7,7 @@ does it copy what each step stores for the backward pass.
 from collections.abc import Iterator
 
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.platforms import Work
+from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import shape
 from jaxfuse._graph.loop import Loop, is_plain_scan
@@ -28,11 +28,16 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     found = loop.body.of_kind(["conv_general_dilated"])
     if not (can_splice(loop.outer, [*loop.xs.values()], (0,)) and all(map(_is_static, found))):
         return
-    stuck = (Convolution.of(eqn) for eqn in found if paths.is_out_of_order(eqn))
-    slow = [work.in_a_plain_loop(conv) for conv in stuck if paths.has_a_kernel(conv)]
-    stores_residuals = loop.carries and loop.ys and not all(map(_is_pointwise, found))
+    large = {eqn: conv for eqn in found if _gains_from_a_kernel(conv := Convolution.of(eqn))}
+    slow = [work.out_of_order(conv) for eqn, conv in large.items() if paths.is_out_of_order(eqn)]
+    stores_residuals = loop.carries and loop.ys and not all(map(_is_pointwise, large))
     if slow or stores_residuals:
         yield unrolled(loop, avoids=sum(slow, Work()) * loop.steps)
+
+
+def _gains_from_a_kernel(conv: Convolution) -> bool:
+    """A small one, or one of few channels, is faster in the fused loop that XLA makes of it."""
+    return CPU.seconds(work.out_of_order(conv)) > CPU.margin * CPU.seconds(work.reordered(conv))
 
 
 def _is_static(eqn: JaxprEqn) -> bool:

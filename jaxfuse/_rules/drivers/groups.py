@@ -72,7 +72,9 @@ class GroupRule(abc.ABC):
         if decision.accepted:
             return decision.accepted.members
         is_reported_once = self.is_last_resort or not planner.record.explaining
-        if price_key and decision.is_a_loss and is_reported_once and not planner.options.forced:
+        answers = [planner.policy.by_estimate(each) for each in decision.estimates.values()]
+        gains_nothing = len(answers) == len(offers) and not any(x.is_yes for x in answers)
+        if price_key and gains_nothing and is_reported_once and not planner.options.forced:
             self._losses.add(price_key)
         earlier = {(name, frozenset(ready)) for name in ("shared", "sum")}
         if not self.is_last_resort or planner.asked.isdisjoint(earlier):

@@ -7,7 +7,6 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom
-from jaxfuse._base.platforms import CPU
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.graph import Fact, Graph, Refusal, unscoped
@@ -20,19 +19,14 @@ from jaxfuse._rules.drivers.groups import GroupRule
 class Merger(GroupRule):
     def keys(self) -> Iterator[tuple[JaxprEqn, Hashable]]:
         for eqn in filter(is_plain_scan, self.graph.of_kind(["scan"])):
-            if compat.contains(eqn.params["jaxpr"], self._is_worth_joining):
+            if compat.contains(eqn.params["jaxpr"], is_contraction):
                 yield eqn, (eqn.params["length"], eqn.params["unroll"], eqn.ctx)
 
     def match(self, key: Hashable, members: Sequence[JaxprEqn]) -> Match:
         joined = functools.partial(_joined, self.graph, self.planner, members)
-        # A processor may run two loops side by side, on two threads.
-        return Match(joined, members, is_same_work=not self.planner.is_cpu)
-
-    def _is_worth_joining(self, eqn: JaxprEqn) -> bool:
-        """XLA:CPU makes one kernel of a whole loop of tiny arrays, but not of several joined."""
-        if not is_contraction(eqn) or not self.planner.is_cpu or self.planner.options.forced:
-            return is_contraction(eqn)
-        return max(map(self.planner.entries, eqn.invars)) > CPU.fused_matrix_entries
+        # A CPU may run two loops side by side, or make one kernel of each. Joined, it does neither.
+        is_cpu = self.planner.is_cpu
+        return Match(joined, members, is_same_work=not is_cpu, is_unsure=is_cpu)
 
 
 def _joined(graph: Graph, planner: Planner, members: Sequence[JaxprEqn]) -> Replacements:

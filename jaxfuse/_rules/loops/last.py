@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, name_of
+from jaxfuse._base.compat import Atom, Jaxpr, name_of
 from jaxfuse._base.platforms import copying
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder, entries, is_on_device, shape
-from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.graph import Graph, unscoped
 from jaxfuse._graph.loop import Carry, Loop
 from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import ARITHMETIC, CONTRACTIONS, ELEMENTWISE, REDUCTIONS
@@ -79,9 +79,12 @@ def _after_the_loop(
     used = {x for eqn in steps for x in eqn.invars if isinstance(x, Var) and x not in known}
     earlier = {c: Var(c.final.aval) for c in loop.carries if c.inner in used}
     slices = {x: whole for x, whole in loop.xs.items() if x in used}
-    ran = Var(_type_of_condition(loop))
+    made = {x for eqn in steps for x in eqn.outvars}
+    read = (x for eqn in steps for x in eqn.invars if isinstance(x, Var) and x not in made)
+    inputs, ran = list(dict.fromkeys(read)), Var(_type_of_condition(loop))
     may_move = can_splice(outer, [*slices.values()], whole=(0,)) and all(map(_is_pure, steps))
-    if not may_move or not (loop.is_scan or can_splice(outer, [carry.final])):
+    may_branch = can_splice(outer, [carry.final]) and can_splice(body, inputs)
+    if not may_move or not (loop.is_scan or may_branch):
         return
 
     def once() -> Replacements:
@@ -92,10 +95,13 @@ def _after_the_loop(
         last = 0 if loop.eqn.params.get("reverse") else loop.steps - 1
         for x, whole in slices.items():
             (values[x],) = splice(build, _row, whole, index=last)
-        outer.replay(map(loop.moved_out, steps), values)
-        result = values[value]  # pyright: ignore[reportArgumentType]
-        if not loop.is_scan:
-            (result,) = splice(build, _where_it_ran, ran, result, carry.initial)
+        if loop.is_scan:
+            outer.replay(map(loop.moved_out, steps), values)
+            return {carry.final: values[value]}  # pyright: ignore[reportArgumentType]
+        step = compat.rebuilt(compat.opened(body.like), inputs, [value], steps, frozenset())
+        # Each equation brings its own named scopes along.
+        build, operands = loop.builder_outside(unscoped(own[0])), (values[x] for x in inputs)
+        (result,) = splice(build, _where_it_ran, ran, carry.initial, *operands, step=step)
         return {carry.final: result}
 
     def carry_what_it_needs() -> None:
@@ -128,8 +134,16 @@ def _flags(build: Builder, like: Var, value: bool) -> Atom:
     return build.broadcast(flag, shape(like)) if shape(like) else flag
 
 
-def _where_it_ran(ran: jax.Array, result: jax.Array, initial: jax.Array) -> jax.Array:
-    return lax.select(lax.broadcast_in_dim(ran, result.shape, range(ran.ndim)), result, initial)
+def _where_it_ran(
+    ran: jax.Array, initial: jax.Array, *operands: jax.Array, step: Jaxpr
+) -> jax.Array:
+    """In a branch, so that a loop of no steps still costs nothing."""
+
+    def computed() -> jax.Array:
+        (result,) = compat.evaluate(step, *operands)
+        return lax.select(lax.broadcast_in_dim(ran, result.shape, range(ran.ndim)), result, initial)
+
+    return lax.cond(ran.any(), computed, lambda: initial)
 
 
 def _row(x: jax.Array, *, index: int) -> jax.Array:
@@ -137,7 +151,6 @@ def _row(x: jax.Array, *, index: int) -> jax.Array:
 
 
 def _is_pure(eqn: JaxprEqn) -> bool:
-    """And sure to end, since it also runs after a loop of no steps."""
     has_body = any(True for _ in jaxprs_in_params(eqn.params))
     is_opaque = not name_of(eqn) or (has_body and "scatter" not in name_of(eqn))
     return not (eqn.effects or is_opaque)

@@ -127,6 +127,9 @@ class _Epilogues(GroupRule):
 
     def _gains_nothing(self, eqn: JaxprEqn) -> bool:
         """XLA:CPU moves a branch's last cheap steps past the split again, at a cost in threads."""
+        # Its complex arithmetic has no vector instructions, which one wide array could fill.
+        if self.planner.is_cpu and aval(eqn.outvars[0]).dtype.kind == "c":
+            return True
         operands = (x for x in eqn.invars if isinstance(x, Var))
         is_packed = any(self.graph.is_packed([x]) for x in operands)
         last: JaxprEqn | None = eqn

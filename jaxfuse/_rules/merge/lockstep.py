@@ -92,9 +92,9 @@ def _reduced(build: Builder, eqn: JaxprEqn, x: Atom, axes: tuple[int, ...], shor
     combine = PAIRWISE.get(name_of(eqn))
     size = shape(x)[-1]
     is_short = axes == (len(shape(x)) - 1,) and isinstance(size, int) and 0 < size <= short
-    if not (
-        combine and is_short and aval(x).dtype.itemsize >= 4 and build.graph.shards(x, -1) == 1
-    ):
+    # A sum in a narrow type would be rounded after every term.
+    is_exact = aval(x).dtype.itemsize >= 4 or name_of(eqn) in ("reduce_max", "reduce_min")
+    if not (combine and is_short and is_exact and build.graph.shards(x, -1) == 1):
         return build.emit(eqn.primitive, x, **eqn.params | {"axes": axes})
     entries = [build.column(x, index) for index in range(size)]
     return functools.reduce(functools.partial(build.apply, combine), entries)

@@ -399,10 +399,10 @@ def long_attention(batch, tokens, count, depth):
     return attend, [(batch, tokens, count, depth), (depth,)]
 
 
-@example("flatten", batch=(64, 4), a=(8, 3), b=(32, 5), width=(16, 6))
-def over_two_axes(batch, a, b, width):
-    inputs = [(batch, a, b), (a, b, width)]
-    return lambda x, y: jnp.einsum("stb,stn->bn", x.transpose(1, 2, 0) + 1, y), inputs
+@example("flatten", batch=(8, 4), tokens=(128, 3), depth=(256, 5), width=(512, 6))
+def over_two_axes(batch, tokens, depth, width):
+    inputs = [(batch, tokens, depth), (batch, tokens, width)]
+    return lambda x, y: jnp.einsum("btd,btn->dn", x + 1, y), inputs
 
 
 @example("complex", rows=(96, 4), depth=(128, 5), width=(96, 6))
@@ -444,12 +444,12 @@ def convolving_loop(batch, channels, length, window, steps):
     return fn, [(batch, channels, length), (channels, channels, window)]
 
 
-@example("unroll", batch=4, channels=3, length=(32, 6), window=(3, 2))
+@example("unroll", batch=4, channels=(32, 3), length=(64, 6), window=(3, 2))
 def few_convolutions(**sizes):
     return convolving_loop(**sizes, steps=3)
 
 
-@example("convolution", batch=4, channels=(8, 3), length=(64, 6), window=2, steps=(100, 3))
+@example("convolution", batch=4, channels=(32, 3), length=(64, 6), window=2, steps=(100, 3))
 def many_convolutions(**sizes):
     return convolving_loop(**sizes)
 
@@ -471,10 +471,10 @@ def upsampling(batch, length, channels, window, stride):
     return lambda x, kernel: lax.conv_transpose(x, kernel, (stride,), "SAME"), inputs
 
 
-@example("pooling", batch=4, side=(16, 7), channels=(8, 3), window=3, stride=2)
+@example("pooling", batch=4, side=(32, 7), channels=(16, 3), window=3, stride=2)
 def max_pooling(batch, side, channels, window, stride):
     def fn(x, scale):
-        sizes = (1, window, 2, 1), (1, stride, 2, 1)
+        sizes = (1, window, 3, 1), (1, stride, 2, 1)
         return lax.reduce_window(x * scale, -np.inf, lax.max, *sizes, "SAME")
 
     return fn, [(batch, side, side + 1, channels), (channels,)]

@@ -38,6 +38,9 @@ def decorated(neighbour, fn, args, **options):
     rule = neighbour.example.rule
     if not (neighbour.is_real or neighbour.has_all_rules):
         options = {"rules": alone(rule)} | options
+    if neighbour.is_real and rule.name == "loops":
+        # By default, loops are joined for a GPU but not for a CPU.
+        options["platform"] = options.get("platform") or "gpu"
     fused = jaxfuse.combine_parallel(fn, **options)
     if rule.name != "unstack":
         return fused, lambda *args: args

@@ -33,7 +33,7 @@ OPERATIONS = ["conv_general_dilated"]
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Iterator[Match]:
     conv, is_out_of_order = Convolution.of(eqn), paths.is_out_of_order(eqn)
     is_stuck = graph.is_nested and is_out_of_order
-    as_written = work.in_a_plain_loop(conv) if is_stuck else work.in_xla(conv)
+    as_written = work.out_of_order(conv) if is_stuck else work.in_xla(conv)
     if is_out_of_order and not eqn.params["out_sharding"]:
         yield from _with_channels_last(graph, eqn, conv, as_written)
     is_inexact = all(
@@ -51,17 +51,9 @@ def _with_channels_last(
     # One that has left its loop would otherwise get a kernel that multiplies its padding.
     is_repair = needs_guard and not graph.is_nested
     if is_repair or (graph.is_nested and paths.has_a_kernel(conv)):
-        moved = copying(sum(map(entries, (*eqn.invars, *eqn.outvars))))
-        form, stated = (
-            Form(_in_order, *eqn.invars, **eqn.params),
-            (as_written, work.in_xla(conv) + moved),
-        )
-        found = Match(
-            form,
-            rules=["convolution"],
-            stated=Stated(*stated, work.OPERATIONS_OF_A_FORM // 2),
-            is_repair=is_repair,
-        )
+        stated = Stated(as_written, work.reordered(conv), work.OPERATIONS_OF_A_FORM // 2)
+        form = Form(_in_order, *eqn.invars, **eqn.params)
+        found = Match(form, rules=["convolution"], stated=stated, is_repair=is_repair)
         yield from _guarded(found, eqn, 1) if needs_guard else [found]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxfuse._base.platforms import CPU, Work
+from jaxfuse._base.platforms import CPU, Work, copying
 from jaxfuse._choose.compiling import EXPANDED
 from jaxfuse._rules.cpu.convolutions import forms, paths
 from jaxfuse._rules.cpu.convolutions.geometry import CHANNEL, FILTER, GROUP, ROW, Convolution
@@ -30,14 +30,22 @@ class Choice(NamedTuple):
     operations: int = OPERATIONS_OF_A_FORM
 
 
-def in_a_plain_loop(conv: Convolution) -> Work:
-    return Work(plain_products=conv.multiplications)
+def out_of_order(conv: Convolution) -> Work:
+    """In a loop or a branch, where XLA leaves its axes as they are. It then makes a fused loop."""
+    return Work(fused_products=conv.multiplications) if paths.has_a_kernel(conv) else in_xla(conv)
+
+
+def reordered(conv: Convolution) -> Work:
+    """With its arrays copied into the order of XLA's kernels, and back."""
+    image = conv.count("image") * conv.pairs // conv.filters
+    result = conv.count("result") * conv.pairs // conv.channels
+    return in_xla(conv) + copying(image + result + _kernel_entries(conv)) + Work(waits=1)
 
 
 def in_xla(conv: Convolution) -> Work:
     """With its channels last."""
     if not paths.has_a_kernel(conv):
-        return in_a_plain_loop(conv)
+        return Work(plain_products=conv.multiplications)
     patches, rank, is_pointwise = _by_patches(conv), len(conv.axes), conv.count("window") == 1
     at_full_rate = Work(multiplications=conv.multiplications)
     # With its channels first, a dot would need the same transposes.
