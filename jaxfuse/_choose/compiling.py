@@ -17,7 +17,7 @@ from jaxfuse._base.compat import Jaxpr, aval, name_of
 from jaxfuse._base.platforms import Platform
 from jaxfuse._choose.offer import Offer
 from jaxfuse._graph.load import is_restacking, is_unpacking
-from jaxfuse._graph.primitives import CUTS
+from jaxfuse._graph.primitives import CUTS, JOINS
 
 # Below the second and the 100% that we promise, to cover our own time and the estimate's error.
 FREE_SECONDS, FREE_SHARE = 0.7, 0.9
@@ -58,8 +58,7 @@ class CompileBudget:
         if self._price is None:
             # What was turned down is asked for again by a later rule, but needs only one rewrite.
             self._asked[options] += members not in self._turned_down
-            # How often it is repeated is not known yet, so this is the least that it can cost.
-            most = max(1, self._operations / len(members))
+            most = self._most_repeats(len(members))
             costs = {x: self._cost(x, most) for x in options}
             worth = {x: x.saving for x in options}
         else:
@@ -92,9 +91,13 @@ class CompileBudget:
     def _fits(self, seconds: float) -> bool:
         return seconds <= FREE_SECONDS or seconds <= FREE_SECONDS + FREE_SHARE * self._as_written
 
+    def _most_repeats(self, members: int) -> float:
+        """For the least that a rewrite can cost. A split costs nothing if a join undoes it."""
+        return math.inf if self._operations.keys() & JOINS else self._operations.total() / members
+
     @functools.cached_property
-    def _operations(self) -> int:
-        return compat.count_eqns(self._source, bool) if self._source is not None else 0
+    def _operations(self) -> Counter[str]:
+        return Counter(map(name_of, () if self._source is None else compat.all_eqns(self._source)))
 
     @functools.cached_property
     def _as_written(self) -> float:

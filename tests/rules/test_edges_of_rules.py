@@ -113,7 +113,7 @@ def test_contract_with_a_float8_cache_of_keys():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
-def test_bytes_wrap_around_before_a_maximum(dtype):
+def test_bytes_wrap_around_before_a_maximum(dtype, every_rewrite_wins):
     """Before JAX 0.12, XLA's kernel for 4,096 entries or more saturates them."""
 
     def largest(x, weights, biases):

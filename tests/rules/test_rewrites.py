@@ -26,7 +26,7 @@ UNSHARDED_ONLY |= {"solver", "tied_head", *["max_pooling"] * xla_cpu.POOLING_MAY
 NOT_EXPLICIT = {"embedding", *["repeated_heads", "upsampling"] * (jax.__version_info__ < (0, 12))}
 # Their first input has no batch, or shares it with another.
 UNBATCHED = {"trace", "diagonal", "class_sums", "running_total", "trained_gates"}
-UNBATCHED |= {"half_precision", "batched_vectors", "messages"}
+UNBATCHED |= {"half_precision", "batched_vectors", "messages", "over_two_axes"}
 
 
 @pytest.mark.parametrize("name", [name for name in UNPACKED if name not in UNBATCHED])

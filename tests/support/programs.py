@@ -298,7 +298,7 @@ class _Step:
 
     def two_axes(self, x):
         a, b = (jnp.stack([self.matrix(3, 4), self.matrix(3, 4)]) for _ in "ab")
-        return [jnp.einsum("sti,stj->ij", a, b)]
+        return [jnp.einsum("sti,stj->ij", jnp.sin(a), jnp.sin(b))]
 
     def unary(self, x):
         return [self.pick(UNARY)(x)]

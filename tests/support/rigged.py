@@ -13,10 +13,10 @@ from jaxfuse._choose.compiling import CompileBudget
 from jaxfuse._choose.estimate import Estimator
 from jaxfuse._choose.memory.budget import MemoryBudget
 from jaxfuse._choose.policy import Answer, Policy
-from jaxfuse._rules.algebra import contract
+from jaxfuse._rules.algebra import contract, regroup
 from jaxfuse._rules.cpu import complex as complex_rule
-from jaxfuse._rules.cpu import narrow, orient, pieces, short, slices, widening
-from jaxfuse._rules.cpu.convolutions import choice
+from jaxfuse._rules.cpu import narrow, orient, pieces, short, slices, unroll, widening
+from jaxfuse._rules.cpu.convolutions import choice, work
 from jaxfuse._rules.loops import blocks, last
 from jaxfuse._transform.decorating import wrappers
 
@@ -73,6 +73,9 @@ def every_rewrite_wins():
         mock.patch.object(CompileBudget, "_fits", lambda *_: True),
         mock.patch.dict(vars(platforms.CPU), block_bytes=400),
         mock.patch.multiple(blocks, LEAST_STEPS=2),
+        mock.patch.multiple(regroup, LEAST_SAVING=2),
+        mock.patch.object(unroll, "_gains_from_a_kernel", lambda _: True),
+        mock.patch.object(work, "reordered", work.in_xla),
         mock.patch.multiple(last, LEAST_ENTRIES=1),
         mock.patch.multiple(orient, WEIGHT_RATIO=1.1, LEAST_USES=2),
         mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=1024),
