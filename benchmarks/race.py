@@ -33,11 +33,11 @@ MOST_ROUNDS, RUN_SECONDS = 12, 0.25
 def check(name: str, variant: Variant, expected: list[Any], args: Any) -> None:
     share = max(TOLERANCE.get(x.dtype.name, 1e-3) for x in jax.tree.leaves((expected, args)))
     wide = [leaf.astype(np.float64) for leaf in expected]
-    largest = max(float(np.abs(leaf).max()) for leaf in wide)
+    sizes = [np.abs(leaf[np.isfinite(leaf)]).max(initial=0) for leaf in wide]
     got = jax.tree.leaves(variant.as_jax(variant.call()))
-    for a, b in zip(got, wide, strict=True):
-        error = np.abs(np.asarray(a, np.float64) - b).max()
-        if not error <= share * np.abs(b).max() + 1e-6 * largest:
+    for a, b, size in zip(got, wide, sizes, strict=True):
+        allowed = share * size + 1e-6 * max(sizes)
+        if not np.allclose(np.asarray(a, np.float64), b, rtol=0, atol=allowed, equal_nan=True):
             raise AssertionError(f"{name}: wrong result")
 
 

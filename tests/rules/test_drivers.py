@@ -1,6 +1,7 @@
 """A rule is a match and a replacement. Its driver supplies what it would forget."""
 
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -40,6 +41,15 @@ def with_rule(monkeypatch):
         return jaxfuse.combine_parallel
 
     return add
+
+
+def test_the_manuals_rule_works_with_its_example(with_rule):
+    page = (Path(__file__).parents[2] / "docs/design.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], module := {})
+    fn, shapes = module["example_mirrored"](256, 512)
+    fused = with_rule(*module["OPERATIONS"], match=module["match"])(fn)
+    assert rules_used(fused, *random(*shapes)) == {"new"}
+    assert_same(fused(*random(*shapes)), fn(*random(*shapes)))
 
 
 def backwards(x, w):
