@@ -44,7 +44,7 @@ _NEEDING_JAX = {
     "combine_parallel": "_transform.decorating.decorator",
 }
 if "jax" in sys.modules:
-    # It imports `jax.extend`, which may change the key of JAX's caches. So the sooner, the better.
+    # `jitted` imports `jax.extend`, which may change the key of JAX's caches, so do it early.
     importlib.import_module("jaxfuse._base.jitted")
 
 

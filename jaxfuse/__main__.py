@@ -53,7 +53,7 @@ def main() -> None:
         )
 
     enable(compare=given.compare, allocator=given.allocator, **chosen)
-    # From the original, since argparse drops a "--".
+    # The script's arguments come from `sys.argv`, since argparse drops a "--".
     arguments = sys.argv[sys.argv.index(given.script, 1) :]
     try:
         with Ending(given.explain, given.calls):

@@ -1,4 +1,4 @@
-"""With no script: merge a small model's training step, and time it."""
+"""The command with no script: merge a small model's training step, and time it."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""Plain values, and the one module that touches the less stable parts of JAX."""
+"""What every layer needs: options, reports, and the less stable parts of JAX."""

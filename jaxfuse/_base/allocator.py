@@ -45,7 +45,7 @@ _is_keeping = False
 
 
 class Usage(NamedTuple):
-    """Of the process, so far."""
+    """The memory and the page faults of this process so far."""
 
     # Mapped afresh, page by page.
     faulted_bytes: int = 0
@@ -98,7 +98,7 @@ def usage() -> Usage:
 
 
 def peak_bytes() -> float:
-    """Not by `getrusage`, whose figure starts at that of the parent process."""
+    """The peak memory. `getrusage` would start from the parent process's peak."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/status").read_bytes().splitlines():
             if line.startswith(b"VmHWM:"):
@@ -107,7 +107,7 @@ def peak_bytes() -> float:
 
 
 def _glibc_serves_malloc() -> bool:
-    """By glibc's own counts. Addresses cannot tell, since a program's `malloc` may be a stub."""
+    """Ask glibc's own counts. Addresses cannot tell, since a program's `malloc` may be a stub."""
     process: Any = ctypes.CDLL(None)
     process.malloc.restype = ctypes.c_void_p
     before = bytes(_libc().mallinfo())

@@ -18,7 +18,7 @@ _FLAG = re.compile(r"""--(\w+)(?:=("[^"]*"|'[^']*'|\S*))?""")
 
 
 def is_asked_for(compiler_options: Mapping[str, Any]) -> bool:
-    """By these options, or by `XLA_FLAGS`."""
+    """Whether these options, or `XLA_FLAGS`, ask for the same results in every run."""
     given = {name: str(value).lower() for name, value in (_flags() | {**compiler_options}).items()}
     is_on = any(given.get(name, "") not in ("", "false", "0") for name in _SWITCHES)
     return is_on or given.get("xla_gpu_autotune_level") == "0"

@@ -44,7 +44,7 @@ def options_of_jit(jitted: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
 
 
 def static_among(options: dict[str, Any]) -> dict[str, Any]:
-    """Those of a `jit`'s options that say which arguments are static."""
+    """The options of a `jit` that say which arguments are static."""
     return {name: options[name] for name in ("static_argnums", "static_argnames")}
 
 

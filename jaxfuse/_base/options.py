@@ -28,7 +28,7 @@ class Failure(NamedTuple):
 
     cause: str
     consequence: str
-    # Of the inputs of the program that it befell, as far as they are known.
+    # The types of the failed program's inputs, as far as they are known.
     types: Counter[str]
 
 
@@ -40,13 +40,13 @@ class Options:
     platform: str | None = None
     buckets: tuple[BucketedAxis, ...] = ()
     time_budget: float = 30.0
-    # Not the user's to set: it marks a forward pass that was split from its checkpointed loops.
+    # This internal flag marks a forward pass that was split from its checkpointed loops.
     checkpointed: bool = False
     # Nor this: its part of the bound on memory, if a function is rewritten in several stages.
     memory_share: float = 1.0
     # Nor this: its `jit` asks XLA for determinism, which a lowering rule cannot see.
     is_deterministic: bool = False
-    # For races, in place of the machine's own.
+    # A clock for races, in place of the machine's own.
     clock: "Clock | None" = field(default=None, repr=False)
     # Our own failures on this function, of which only the first is warned of.
     failures: list[Failure] = field(default_factory=list, compare=False, repr=False)

@@ -8,9 +8,9 @@ class Work:
     """Counts of the things that take time. As a platform's `prices`, the seconds of one of each."""
 
     launches: float = 0
-    # For other threads or devices.
+    # Waits for other threads or devices.
     waits: float = 0
-    # In a dot's own kernel.
+    # Multiplications in a dot's own kernel.
     multiplications: float = 0
     # These three count entries.
     reads: float = 0
@@ -23,9 +23,9 @@ class Work:
 
     # The rest are for a CPU. First, entries that are copied out of order, as for a window.
     gathered: float = 0
-    # Products in a fused loop, in XLA's plain loop for convolutions, and in a complex dot.
+    # Products in a fused loop, in XLA's naive loop for convolutions, and in a complex dot.
     fused_products: float = 0
-    plain_products: float = 0
+    naive_products: float = 0
     complex_products: float = 0
     # XLA's pooling: its windows, their entries, and the same entries in its gradient.
     windows: float = 0
@@ -114,7 +114,7 @@ CPU = Cpu(
         seconds=1,
         gathered=2.2e-9,
         fused_products=2.2e-10,
-        plain_products=1.4e-9,
+        naive_products=1.4e-9,
         complex_products=2.4e-10,
         windows=7e-10,
         window_entries=1e-10,

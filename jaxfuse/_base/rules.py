@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 class Rule(NamedTuple):
     # What users call it. A rule of several parts has a line for each.
     name: str
-    # In `_rules`. One file may serve several names. Those on adjacent lines share one turn.
+    # The rule's module in `_rules`. Adjacent lines with one module share one turn.
     module: str
     # What the command's summary calls it, if not by its name.
     words: str = ""
@@ -19,11 +19,11 @@ class Rule(NamedTuple):
     is_merge: bool = False
     # Whether `prepack` looks at it to choose how weights are stored.
     packs: bool = False
-    # It only follows, or prepares for, other rules. So it is idle without one of these.
+    # A rule that only follows or prepares for others is idle without one of these.
     builds_on: tuple[str, ...] = ()
     # Whether it is asked for repairs even where it is not named.
     repairs: bool = False
-    # For a GPU or a TPU, it is on only where the compiler's counts support that: `docs/gpu.md`.
+    # Off for a GPU or a TPU, where the compiler's counts show a loss: see `docs/gpu.md`.
     loses_on_a_gpu: bool = False
 
     @property
@@ -32,7 +32,7 @@ class Rule(NamedTuple):
 
 
 _MOVED, _STORED = "work moved out of loops", "fewer values stored in loops"
-# In order of precedence.
+# The rules run in this order.
 TABLE = (
     Rule("recompute", "loops.recompute", _STORED, "first"),
     Rule("loops", "loops.in_step", "loops joined", "first", is_merge=True),
@@ -77,6 +77,6 @@ MERGES = frozenset(rule.name for rule in TABLE if rule.is_merge)
 
 
 def in_effect(named: Set[str], is_cpu: bool = True) -> Set[str]:
-    """Those of the rules that were named that can do something."""
+    """The named rules that can do something on this platform."""
     idle = {rule.name for rule in TABLE if rule.builds_on and named.isdisjoint(rule.builds_on)}
     return named - idle - {r.name for r in TABLE if r.is_for_cpu and not is_cpu}

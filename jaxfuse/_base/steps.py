@@ -52,9 +52,9 @@ class Step:
     compiling: dict[str, float] = field(default_factory=dict)
     # Seconds of every call that was timed.
     timed: list[float] = field(default_factory=list)
-    # Those that were taken in turns, round by round.
+    # The seconds of each program's calls while they took turns, round by round.
     times: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    # Those of the plainest program, before the allocator was set.
+    # The seconds of the plainest program's calls, before the allocator was set.
     unkept: list[float] = field(default_factory=list)
     # Whether its last timed call mapped much memory afresh.
     faults: bool = False
@@ -72,7 +72,7 @@ class Step:
 
     @property
     def seconds(self) -> float:
-        """In all its calls. Those that were not timed count as the winner's mean."""
+        """The time in all calls. Those that were not timed count as the winner's mean."""
         typical = statistics.fmean(self.times.get(self.winner) or self.timed or [0])
         return sum(self.timed) + max(0, self.calls - len(self.timed)) * typical
 
@@ -85,7 +85,7 @@ class Watch:
     wants_allocator: bool
     # Why the allocator is left alone although it is wanted, if it is.
     allocator_obstacle: str | None = None
-    # With `--calls`: how many, and what to do at the next.
+    # The count that `--calls` gives, and what to do at the call after it.
     most_calls: int | None = None
     end: Callable[[], None] = lambda: None
     steps: list[Step] = field(default_factory=list)

@@ -28,7 +28,7 @@ OPERATIONS_IN_A_KERNEL = 5
 
 
 class Size(NamedTuple):
-    """In operations: those that count each time, and those that count once for all repeats."""
+    """Counts of operations: those compiled each time, and those compiled once for all repeats."""
 
     repeated: float
     once: float
@@ -41,7 +41,7 @@ class Option(NamedTuple):
 
 
 class CompileBudget:
-    """With no `source`, it has no limit."""
+    """The operations that rewrites may add. With no `source`, there is no limit."""
 
     def __init__(self, platform: Platform, source: Jaxpr | None = None) -> None:
         self._platform, self._source = platform, source
@@ -53,7 +53,7 @@ class CompileBudget:
         self._turned_down: set[tuple[JaxprEqn, ...]] = set()
 
     def affordable(self, offers: Mapping[Offer, Option]) -> dict[Offer, float]:
-        """Of offers for the same operations: those that fit, best first, with what each spends."""
+        """The rival offers that fit the budget, best first, with what each would spend."""
         options, members = tuple(offers.values()), tuple(next(iter(offers)).members)
         if self._price is None:
             # What was turned down is asked for again by a later rule, but needs only one rewrite.
@@ -92,7 +92,7 @@ class CompileBudget:
         return seconds <= FREE_SECONDS or seconds <= FREE_SECONDS + FREE_SHARE * self._as_written
 
     def _most_repeats(self, members: int) -> float:
-        """For the least that a rewrite can cost. A split costs nothing if a join undoes it."""
+        """How often a rewrite could recur at most. A split costs nothing if a join undoes it."""
         return math.inf if self._operations.keys() & JOINS else self._operations.total() / members
 
     @functools.cached_property

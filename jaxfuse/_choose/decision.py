@@ -25,7 +25,7 @@ class Decision:
 
     @property
     def reason(self) -> str:
-        """For the offer that was accepted."""
+        """Why the accepted offer was accepted."""
         assert self.accepted
         apart = len(self.offers[0].members) - len(self.accepted.members)
         remark = f" The {apart} largest stay apart." if apart > 0 else ""
@@ -38,7 +38,7 @@ class Decision:
         return not self.is_vetoed and all(losses)
 
     def report_refusal(self, record: Record) -> None:
-        """Of the offer for all the members that came nearest."""
+        """Report the offer for all the members that came nearest to being accepted."""
         whole = [x for x in self.answers if x.members == self.offers[0].members]
         if whole and not self.accepted:
             offer = max(whole, key=lambda x: getattr(self.estimates.get(x), "speedup", 1))

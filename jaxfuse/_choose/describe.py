@@ -16,7 +16,7 @@ from jaxfuse._graph.graph import Graph
 _PACKAGE = Path(__file__).parents[1]
 _OURS = tuple(f"{folder}{os.sep}" for folder in _PACKAGE.glob("_[a-z]*"))
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-# These may be installed from a checkout.
+# Libraries are known by name, since they may be installed from a checkout.
 _LIBRARIES = ("jax", "flax", "equinox", "haiku", "optax", "keras", "transformers")
 for _folder in _OURS:
     source_info_util.register_exclusion(_folder)

@@ -84,7 +84,7 @@ class Estimator:
         return Estimate(before + self.platform.seconds(offer.match.avoids), after, copied, margin)
 
     def seconds(self, graph: Graph, eqn: JaxprEqn, is_fused: bool = False) -> float:
-        """With `is_fused`, a light operation is part of a neighbour's kernel."""
+        """The time of one equation. With `is_fused`, a light one is part of another's kernel."""
         name, prices = name_of(eqn), self.platform.prices
         if name in CONTRACTIONS:
             return self._contraction(graph, Contraction.of(eqn))
@@ -111,7 +111,7 @@ class Estimator:
         )
 
     def _call(self, graph: Graph, eqn: JaxprEqn, body: Jaxpr) -> float:
-        """Of a `cond`, the last branch: only rules make those that are compared."""
+        """The time of a loop or a call. A rule's `cond` counts as its last branch."""
         steps = self.size(steps_of(eqn)) if name_of(eqn) in ("scan", "while") else 1
         seconds = steps * self.seconds_in(body)
         if name_of(eqn) == "scan":
@@ -157,7 +157,7 @@ class Estimator:
         return seconds + price * multiplications
 
     def _windows(self, graph: Graph, op: Contraction, entries: int, image: int) -> float:
-        """Those that overlap are gathered, at least a tile's worth for each run of channels."""
+        """The time to gather overlapping windows: at least a tile for each run of channels."""
         if op.is_dot or entries <= image:
             return 0
         channels = self._extent(graph, op.operands[1], op.operands[1].summed)

@@ -14,7 +14,7 @@ from jaxfuse._graph.primitives import is_contraction
 
 
 class Offer:
-    """Its replacement is built on first use, and stays dead until the offer is carried out."""
+    """A match on offer. Its replacement is built on first use, and is dead until it is accepted."""
 
     def __init__(self, home: Graph, rule: str, match: Match, loop: Loop | None = None) -> None:
         """`home` holds the members. If they leave a `loop`, the graph around it gets the rest."""

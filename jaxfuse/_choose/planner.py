@@ -55,7 +55,7 @@ class Planner:
         return rule in self._rules
 
     def entries(self, *atoms: Atom) -> int:
-        """In all, on all devices."""
+        """The total entries of these values, on all devices."""
         return sum(math.prod(map(self.sizes[0], shape(atom))) for atom in atoms)
 
     def once(self, find: Callable[[Graph], T], graph: Graph) -> T:
@@ -109,7 +109,7 @@ class Planner:
         return decision
 
     def gain_of(self, offer: Offer) -> Estimate | None:
-        """Its estimate, if that would be accepted. Nothing is decided."""
+        """An offer's estimate, if it would be accepted. Nothing is decided."""
         with contextlib.suppress(Refusal):
             estimate = self._estimate(offer)
             return estimate if self.policy.by_estimate(estimate).is_yes else None

@@ -23,7 +23,7 @@ class Answer(NamedTuple):
 class Policy:
     options: Options
     platform: Platform
-    # For a program that a clock will judge: any estimated gain is enough.
+    # A clock will judge this program, so any estimated gain is enough.
     is_bold: bool
 
     def is_forced(self, rule: str) -> bool:

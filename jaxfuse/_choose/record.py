@@ -19,7 +19,7 @@ from jaxfuse._graph.graph import Graph
 
 
 class Record:
-    """It has `groups` only while `explaining`."""
+    """What was decided. `groups` is filled only while `explaining`."""
 
     def __init__(self, options: Options, size: Sizes, explaining: bool) -> None:
         self._options, self._ranges, self.explaining = options, size.ranges, explaining
@@ -28,7 +28,7 @@ class Record:
 
     @property
     def rewrites(self) -> tuple[str, ...]:
-        """Those that were made, by their content: the rule, and the types that it worked on."""
+        """The rewrites that were made, by their content: the rule, and the types it worked on."""
 
         def types(eqn: JaxprEqn) -> str:
             return f"{eqn.primitive}({', '.join(map(_type_name, eqn.invars))})"

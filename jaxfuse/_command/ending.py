@@ -40,14 +40,14 @@ class Ending:
         self._script_has_ended.set()
         if self._watch.most_calls is not None:
             atexit.register(self._begin_to_exit)
-            # Not by `threading`, whose threads a script can list and join.
+            # `_thread` keeps this thread out of `threading`'s list, which a script can join.
             _thread.start_new_thread(self._end_endless_threads, ())
         if not isinstance(error, SystemExit | KeyboardInterrupt | None):
             # At once, so that the error is the last thing on the screen.
             self._sum_up()
 
     def _end(self) -> None:
-        """In place of a call, so that no array has been donated to it."""
+        """End the script in place of a call, so that no array has been donated yet."""
         is_main = threading.current_thread() is threading.main_thread()
         was_told = self._has_enough.is_set()
         self._has_enough.set()

@@ -23,7 +23,7 @@ class Everywhere:
             self._undo = functools.partial(sys.meta_path.remove, hook)
 
     def stop(self) -> None:
-        """Also for whoever has kept our `jit`, as `from jax import jit` does."""
+        """Stop decorating, also where `from jax import jit` has kept our `jit`."""
         if self._options:
             self._options = None
             self._undo()
@@ -57,7 +57,7 @@ def _decorating(jit: Any, options: Callable[[], Options | None]) -> Any:
             own = dataclasses.replace(own, buckets=())
         return wrappers.combined(jitted, own)
 
-    # So that `pickle` finds it.
+    # `pickle` looks for a function in the module that the function names.
     decorating_jit.__module__ = "jax"
     return decorating_jit
 

@@ -21,7 +21,7 @@ def run_file(arguments: list[str]) -> None:
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     if isinstance(loader, SourceFileLoader):
-        # Not `get_code`, which would leave a file in `__pycache__`.
+        # The loader's `get_code` would leave a file in `__pycache__`.
         code = compile(loader.get_data(path), path, "exec", dont_inherit=True)
     else:
         code = loader.get_code("__main__")

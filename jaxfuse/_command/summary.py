@@ -179,7 +179,7 @@ def _on_page_faults(watch: Watch) -> Iterator[str]:
 
 
 def _on_the_results(steps: Sequence[Step]) -> Iterator[str]:
-    """Of every step that was rewritten, also of those that have no row."""
+    """Whether the results agreed, in every rewritten step, with a row or without."""
     rewritten = [step for step in steps if verdict.rewrites(step)]
     if same := sum(step.check is Check.SAME for step in rewritten):
         yield (

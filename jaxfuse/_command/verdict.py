@@ -12,7 +12,7 @@ from jaxfuse._base.steps import ESTIMATED, WRITTEN, Step
 
 
 class Gain(NamedTuple):
-    """Of the rewritten program over the plain one."""
+    """The speed-up of the rewritten program over the plain one."""
 
     speedup: ratios.Standing
     # Seconds: of a rewritten call, and added to the compilation.

@@ -1,1 +1,1 @@
-"""From a whole jaxpr to a faster one."""
+"""The rewrite of a whole jaxpr."""

@@ -18,7 +18,7 @@ Axis = tuple[Var, int]
 
 @dataclass(frozen=True)
 class Bucketed:
-    """It iterates over `axes`.
+    """The axes that have size ranges. Iterating gives `axes`.
 
     A program that a transformation derives inherits it, since the inputs of such a program no
     longer tell which of their axes come from a bucketed one.

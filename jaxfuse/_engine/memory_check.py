@@ -16,12 +16,12 @@ _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 
 class Sizes(NamedTuple):
-    """In bytes, by the compiler's count."""
+    """A program's memory in bytes, by the compiler's count."""
 
     temporary: int
     arguments: int
     results: int
-    # Of the results: what they take over from donated arguments.
+    # What the results take over from donated arguments.
     reused: int
 
 

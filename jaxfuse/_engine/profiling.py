@@ -21,7 +21,7 @@ from jaxfuse._graph.mapping import with_each_eqn
 
 PROFILED_SECONDS, MOST_CALLS = 0.2, 20
 _LABEL = "jaxfuse_line_"
-# These only wait for the kernels inside them.
+# These instructions only wait for the kernels inside them.
 _CONTROL = re.compile(r" (while|call|conditional)\(")
 # What XLA adds of its own accord has no label.
 _UNLABELLED = "copy", None, "(added by the compiler)"
@@ -37,7 +37,7 @@ class Profiler:
         self.jaxpr = with_each_eqn(jaxpr, self._label)
 
     def function(self) -> Callable[..., Any]:
-        """It runs `jaxpr`. The compilation cache ignores labels, but not a function's name."""
+        """A function that runs `jaxpr`. The compilation cache ignores labels, but not its name."""
 
         def labelled(*args: Any) -> Any:
             return compat.evaluate(self.jaxpr, *args)
@@ -50,7 +50,7 @@ class Profiler:
         kernels, labels = kernels_of(compiled), list(self._labels)
         spent: Counter[tuple[str, str]] = Counter()
         for name, nanoseconds in time_by_kernel(kernels, call).items():
-            # From the outermost call to the operation itself.
+            # The path runs from the outermost call to the operation itself.
             path = [labels[int(n)] for n in re.findall(rf"{_LABEL}(\d+)", kernels[name])]
             spent[_entry(kernels[name], path)] += nanoseconds
         total = spent.total()
@@ -87,7 +87,7 @@ def kernels_of(compiled: Any) -> dict[str, str]:
 
 
 class Recording:
-    """Of what runs in its block. Of nothing, while another profile is being taken."""
+    """A profile of its `with` block, which is empty while another profile is being taken."""
 
     def __enter__(self) -> None:
         self._folder, self._planes, self.is_on = tempfile.TemporaryDirectory(), [], False

@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
     groups: Sequence[Group] = ()
     notes: Sequence[str] = ()
     seconds: float = 0.0
-    # By their content.
+    # The rewrites that were made, by their content.
     rewrites: Sequence[str] = ()
     # Whether only the compiler can tell that it keeps the bound on memory.
     is_memory_in_doubt: bool = False

@@ -37,7 +37,7 @@ class Setting:
     # The mesh axes that the compiler partitions over, or None if it does not partition.
     mesh: tuple[tuple[str, int], ...] | None = None
     output_specs: tuple[Spec | None, ...] = ()
-    # For measuring only: the devices that the program spans.
+    # How many devices the program spans. Only races read this.
     devices: int = field(default=1, compare=False)
     platforms: tuple[str, ...] = field(default_factory=lambda: (jax.default_backend(),))
     # For a program on one device: a device of its platform to compile for, at hand or not.

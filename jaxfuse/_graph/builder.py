@@ -21,12 +21,12 @@ def shape(atom: Atom) -> Shape:
 
 
 def entries(atom: Atom, symbolic: int = 0) -> int:
-    """With each symbolic size taken for `symbolic`."""
+    """The number of entries, with each symbolic size taken to be `symbolic`."""
     return math.prod(dim if isinstance(dim, int) else symbolic for dim in shape(atom))
 
 
 def is_on_device(atom: Atom) -> bool:
-    """As opposed to the host's memory, where a program may offload arrays."""
+    """Whether a value is in a device's memory, and has not been offloaded to the host's."""
     return getattr(atom.aval, "memory_space", jax.memory.Space.Device) == jax.memory.Space.Device
 
 

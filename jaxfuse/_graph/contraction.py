@@ -39,12 +39,12 @@ class Operand(NamedTuple):
         return self._replace(value=value)
 
     def with_new_axis(self, value: Atom, role: str, axis: int = 0) -> "Operand":
-        """For a `value` that has one more axis, which comes first among those of its `role`."""
+        """The operand for a `value` with one more axis, the first among those of its `role`."""
         shifted = Operand(value, *(tuple(a + (a >= axis) for a in axes) for axes in self.roles))
         return shifted._replace(**{role: (axis, *getattr(shifted, role))})
 
     def arranged(self, build: Builder, order: Sequence[str], flatten: Sequence[str]) -> "Operand":
-        """With its axes in `order` of role, and those of each role in `flatten` made into one."""
+        """Put the axes in `order` of role, and make those of each role in `flatten` into one."""
         moved = build.transpose(self.value, [a for role in order for a in getattr(self, role)])
         sizes: list[Dim] = []
         axes: dict[str, Any] = {}
@@ -129,12 +129,12 @@ class Contraction:
         return with_item(shape(operand.value), getattr(operand, role)[0])
 
     def giving(self, result: Var) -> "Contraction":
-        """As a pattern for `emit`, with the sharding of another result."""
+        """This contraction with the sharding of another result, as a pattern for `emit`."""
         return Contraction(self.eqn.replace(outvars=[result]), self.operands)
 
     @property
     def multiplications(self) -> Dim:
-        """Of a dot."""
+        """The multiplications of a dot. A convolution has more."""
         lhs = self.operands[0]
         return math.prod(shape(self.result)) * math.prod(lhs.sizes(lhs.summed))
 

@@ -101,7 +101,7 @@ class Graph:
         self.confined: dict[JaxprEqn, Sequence[JaxprEqn]] = {}
         # The equations that a form may replace, as far as known. Every rule asks about each dot.
         self.replaceable: set[JaxprEqn] = set()
-        # For `splice`: repeated layers ask for the same trace.
+        # The traces of `splice` are kept, since repeated layers ask for the same one.
         self.traces: dict[Hashable, Jaxpr] = {}
         self._live: set[JaxprEqn] = set()
         self._wanted: set[Var] = set()
@@ -357,7 +357,7 @@ def within(outer: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
 
 
 def unscoped(eqn: JaxprEqn) -> JaxprEqn:
-    """As a pattern for a loop or a branch whose equations bring their own named scopes."""
+    """`eqn` with no named scope, for a loop or a branch whose equations bring their own."""
     names = type(eqn.source_info.name_stack)()
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
 

@@ -42,7 +42,7 @@ class Loader:
         return graph
 
     def as_written(self, jaxpr: Jaxpr) -> Graph:
-        """With its transposes, whose fate depends on where its inputs come from."""
+        """Load `jaxpr` with its transposes, whose fate depends on where its inputs come from."""
         graph = Graph(jaxpr)
         inputs = [graph.declare(var, Fact()) for var in compat.opened(jaxpr).invars]
         graph.set_outputs(self._copy(graph, jaxpr, inputs, None))
@@ -98,10 +98,10 @@ class Loader:
         name, params = name_of(eqn), eqn.params
         if name in ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"):
             body = params["call_jaxpr"]
-        elif name == "jit" and compat.is_plain_jit(eqn):
+        elif name == "jit" and compat.is_inlinable_jit(eqn):
             body = params["jaxpr"]
         elif name == "cond" and params.get("branches_platforms") == (("mosaic",), None):
-            # As in `jnp.diagonal`. The other branch is for Pallas kernels, which we never enter.
+            # `jnp.diagonal` branches by platform. The other branch is for Pallas, which we skip.
             body = params["branches"][-1]
         elif (ours := self.body_if_ours(eqn)) is not None:
             body = ours

@@ -25,8 +25,8 @@ def steps_of(eqn: JaxprEqn) -> Dim:
     return eqn.params.get("length", ASSUMED_STEPS)
 
 
-def is_plain_scan(eqn: JaxprEqn) -> bool:
-    """Whether it is a scan with several steps, all of which can be moved.
+def has_movable_steps(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a scan with several steps, all of which can be moved.
 
     They have no effects, and none reads or writes the host's memory, where XLA allows little.
     """
@@ -145,7 +145,7 @@ class Loop:
         return found
 
     def work_on_constants(self) -> list[JaxprEqn]:
-        """But for elementwise work: in the loop it is fused, and may read a narrower type."""
+        """What every step repeats, but for elementwise work, which is fused and may read less."""
         invariant = self.invariants()
         costly = self.body.of_kind(JOINS | CUTS | CONTRACTIONS | {"transpose"})
         found = (eqn for eqn in costly if eqn.outvars[0] in invariant)
@@ -161,7 +161,7 @@ class Loop:
         return within(self.eqn, eqn)
 
     def builder_outside(self, like: JaxprEqn) -> Builder:
-        """For work that takes the place of `like`, an equation of the body."""
+        """A builder outside the loop, for work that replaces `like`, an equation of the body."""
         return Builder(self.outer, self.moved_out(like))
 
     def before_loop(self, values: Sequence[Atom]) -> list[Atom]:
@@ -238,7 +238,7 @@ class Loop:
         return None
 
     def add_carry(self, initial: Atom, value: Atom, final: Var) -> None:
-        """So that `final` is what `value` was in the last step."""
+        """Add a carry, so that `final` is what `value` was in the last step."""
         count, outputs = len(self.carries), self.body.outputs
         inner = self.body.new_input(final.aval, Fact(spec=self.body.spec(value)))
         self.carries.append(Carry(inner, initial, final))

@@ -23,7 +23,7 @@ class Guard(NamedTuple):
     """A form runs only if `holds(*operands, **settings)`. Otherwise the written operations do."""
 
     holds: Callable[..., Any]
-    # Of the test, for a match that states its work.
+    # The work of the test itself, for a match that states its work.
     work: Work = Work()
     # Whether the form runs first. It then gives its result and anything more that the test needs,
     # and those come before the operands.

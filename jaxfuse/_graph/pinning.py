@@ -59,7 +59,7 @@ def _has_no_matrices(eqn: JaxprEqn) -> bool:
 def crop_first(graph: Graph, eqn: JaxprEqn) -> None:
     """XLA:CPU's fast kernel misreads a convolution's negative padding at the start of an axis.
 
-    Its plain loop, which a loop or a branch may get, does not.
+    Its naive loop, which a loop or a branch may get, does not.
     """
     if name_of(eqn) != "conv_general_dilated":
         return

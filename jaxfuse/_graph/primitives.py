@@ -17,7 +17,7 @@ ELEMENTWISE = frozenset(
     """.split()  # noqa: SIM905
 )
 
-# Those that take a processor one instruction or so.
+# The operations that take a processor about one instruction.
 ARITHMETIC = frozenset(
     """
     abs add add_any and convert_element_type eq ge gt integer_pow le lt max min mul ne neg not

@@ -1,6 +1,6 @@
 """Find equations that can run together, during one topological sort.
 
-Candidates wait in buckets by key while everything else runs. Whatever is in one bucket when
+Candidates wait in cohorts by key while everything else runs. Whatever is in one cohort when
 nothing else can run is independent, and merging it cannot close a cycle with another group.
 """
 
@@ -18,37 +18,37 @@ Merge = Callable[[list[JaxprEqn]], Iterable[JaxprEqn]]
 
 
 @dataclass(eq=False)
-class Bucket:
+class Cohort:
     """Equations with one key."""
 
     merge: Merge
     # How many equations will ever come, less those that have left.
     expected: int = 0
-    # Whether to give up on this bucket before one that may hold dots.
+    # Whether to give up on this cohort before one that may hold dots.
     optional: bool = False
     waiting: dict[JaxprEqn, None] = field(default_factory=dict)
     version: int = 0
 
 
-# The buckets of an equation whose operands are all final.
-Matcher = Callable[[JaxprEqn], Sequence[Bucket]]
+# The cohorts of an equation whose operands are all final.
+Matcher = Callable[[JaxprEqn], Sequence[Cohort]]
 
 
-def buckets_by_key(
+def cohorts_by_key(
     keys: Iterable[tuple[JaxprEqn, Hashable]],
     merge: Callable[[Hashable, list[JaxprEqn]], Iterable[JaxprEqn]],
-) -> dict[JaxprEqn, list[Bucket]]:
-    """The buckets of each equation that has a key in common with another."""
+) -> dict[JaxprEqn, list[Cohort]]:
+    """The cohorts of each equation that has a key in common with another."""
     members: dict[Hashable, dict[JaxprEqn, None]] = defaultdict(dict)
     for eqn, key in keys:
         members[key][eqn] = None
-    buckets: dict[JaxprEqn, list[Bucket]] = {}
+    cohorts: dict[JaxprEqn, list[Cohort]] = {}
     for key, eqns in members.items():
         if len(eqns) > 1:
-            bucket = Bucket(lambda ready, key=key: merge(key, ready), len(eqns))
+            cohort = Cohort(lambda ready, key=key: merge(key, ready), len(eqns))
             for eqn in eqns:
-                buckets.setdefault(eqn, []).append(bucket)
-    return buckets
+                cohorts.setdefault(eqn, []).append(cohort)
+    return cohorts
 
 
 def sweep(graph: Graph, match: Matcher) -> None:
@@ -67,61 +67,61 @@ class _Sweep:
                 self.dependents[earlier].append(eqn)
                 self.blockers[eqn] += 1
         self.ready = [graph.position[eqn] for eqn, count in self.blockers.items() if not count]
-        self.held: dict[JaxprEqn, list[Bucket]] = {}
+        self.held: dict[JaxprEqn, list[Cohort]] = {}
         self.arrival: dict[JaxprEqn, int] = {}
         graph.withheld = self.held
-        self.touched: dict[Bucket, None] = {}
-        self.queue: list[tuple[tuple[int, int, int], int, int, Bucket]] = []
+        self.touched: dict[Cohort, None] = {}
+        self.queue: list[tuple[tuple[int, int, int], int, int, Cohort]] = []
         self.ticket = itertools.count()
 
     def run(self) -> None:
         while True:
             self._drain()
-            bucket = self._best()
-            if bucket is None:
+            cohort = self._best()
+            if cohort is None:
                 return
-            members = sorted(bucket.waiting, key=self.graph.position.__getitem__)
-            merged = set(bucket.merge(members))
+            members = sorted(cohort.waiting, key=self.graph.position.__getitem__)
+            merged = set(cohort.merge(members))
             for eqn in members:
-                for left in list(self.held[eqn]) if eqn in merged else [bucket]:
+                for left in list(self.held[eqn]) if eqn in merged else [cohort]:
                     self._leave(eqn, left)
 
     def _drain(self) -> None:
         while self.ready:
             eqn = self.graph.eqns[heapq.heappop(self.ready)]
             self.graph.refresh(eqn)
-            buckets = list(self.match(eqn))
-            if not buckets:
+            cohorts = list(self.match(eqn))
+            if not cohorts:
                 self._finish(eqn)
                 continue
-            self.held[eqn], self.arrival[eqn] = buckets, next(self.ticket)
-            for bucket in buckets:
-                bucket.waiting[eqn] = None
-                self.touched[bucket] = None
+            self.held[eqn], self.arrival[eqn] = cohorts, next(self.ticket)
+            for cohort in cohorts:
+                cohort.waiting[eqn] = None
+                self.touched[cohort] = None
 
-    def _best(self) -> Bucket | None:
-        """The largest bucket that is complete; failing that, the one that has waited longest."""
-        for bucket in self.touched:
-            bucket.version += 1
-            if size := len(bucket.waiting):
-                first = self.graph.position[next(iter(bucket.waiting))]
-                complete = size >= bucket.expected
+    def _best(self) -> Cohort | None:
+        """The largest cohort that is complete; failing that, the one that has waited longest."""
+        for cohort in self.touched:
+            cohort.version += 1
+            if size := len(cohort.waiting):
+                first = self.graph.position[next(iter(cohort.waiting))]
+                complete = size >= cohort.expected
                 rank = (0, -size, first) if complete else (2, first, -size)
-                if bucket.optional and not complete:
-                    rank = (1, self.arrival[next(iter(bucket.waiting))], 0)
-                heapq.heappush(self.queue, (rank, next(self.ticket), bucket.version, bucket))
+                if cohort.optional and not complete:
+                    rank = (1, self.arrival[next(iter(cohort.waiting))], 0)
+                heapq.heappush(self.queue, (rank, next(self.ticket), cohort.version, cohort))
         self.touched.clear()
         while self.queue:
-            _, _, version, bucket = heapq.heappop(self.queue)
-            if version == bucket.version:
-                return bucket
+            _, _, version, cohort = heapq.heappop(self.queue)
+            if version == cohort.version:
+                return cohort
         return None
 
-    def _leave(self, eqn: JaxprEqn, bucket: Bucket) -> None:
-        del bucket.waiting[eqn]
-        bucket.expected -= 1
-        self.touched[bucket] = None
-        self.held[eqn].remove(bucket)
+    def _leave(self, eqn: JaxprEqn, cohort: Cohort) -> None:
+        del cohort.waiting[eqn]
+        cohort.expected -= 1
+        self.touched[cohort] = None
+        self.held[eqn].remove(cohort)
         if not self.held[eqn]:
             del self.held[eqn]
             self._finish(eqn)

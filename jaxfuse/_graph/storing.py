@@ -15,7 +15,7 @@ NAMES[stored_p] = stored_p.name
 
 
 def stored(x: jax.Array) -> jax.Array:
-    """For rules only, which come after every transformation."""
+    """Have XLA store `x`. Only rules may call this, since it cannot be transformed."""
     return stored_p.bind(x)
 
 

@@ -38,7 +38,7 @@ def has_bfloat16_kernel(op: Contraction, has_one_row: bool) -> bool:
 
 
 def is_turned_for_a_vector(rows: Operand, steps: Sequence[JaxprEqn]) -> bool:
-    """As in `x @ w.T` for one row, which XLA:CPU does in a fused loop that needs no copy."""
+    """Whether this is `x @ w.T` for one row, which XLA:CPU runs as a fused loop with no copy."""
     return rows.is_vector and "transpose" in map(name_of, steps)
 
 

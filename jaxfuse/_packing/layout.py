@@ -67,7 +67,7 @@ class Pack:
 
     @property
     def stored(self) -> list[Leaf]:
-        """Its entries in the packed tree."""
+        """This array's entries in the packed tree."""
         whole = replace(self.parts[0].leaf, path=self.name, shape=self.shape)
         if not self.unstacked:
             return [whole]

@@ -11,7 +11,7 @@ from jaxfuse._graph.load import Loader
 from jaxfuse._packing.layout import Leaf
 from jaxfuse._transform.inspecting.capture import Captured
 
-# Of inputs. That is far beyond a processor's cache, as the whole model is.
+# The bytes of a part's inputs. That is far beyond a processor's cache, as the whole model is.
 MOST_BYTES = 128 * 2**20
 
 

@@ -99,7 +99,7 @@ def _blaming(path: PathLike) -> Iterator[None]:
 
 
 def _checksum(content: Mapping[str, Any]) -> str:
-    """Of the values and not the bytes, so that an editor may lay the file out anew."""
+    """A checksum of the values and not the bytes, so that an editor may lay the file out anew."""
     rest = {key: value for key, value in content.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 

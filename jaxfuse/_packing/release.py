@@ -73,7 +73,7 @@ def _is_deleted(leaf: Any) -> bool:
 
 
 def _refilled(tree: Any, new: Mapping[int, Any]) -> Any:
-    """With `new` leaves for the old ones of those `id`s, in place where a node can be changed."""
+    """Put `new` leaves for the old ones of those `id`s, in place where a node can be changed."""
     nnx = sys.modules.get("flax.nnx")
     if isinstance(tree, MutableMapping | list):
         for key in range(len(tree)) if isinstance(tree, list) else list(tree):

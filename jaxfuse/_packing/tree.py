@@ -9,7 +9,7 @@ import jax
 import jax.core
 import numpy as np
 from jaxfuse._packing.layout import Leaf
-from jaxfuse._transform.arguments.plain_values import key_of
+from jaxfuse._transform.arguments.readable_values import key_of
 from jaxfuse._transform.arguments.statics import is_array
 
 _ADVICE = "Pass the tree that the plan was made for, or make a new plan with jaxfuse.prepack."

@@ -52,7 +52,7 @@ class Named:
         return Named(self.merged(*([outer, n] if n == name else [n] for n in names)), names)
 
     def merged(self, *runs: Sequence[Name]) -> jax.Array:
-        """With one axis for each run of names."""
+        """The array with one axis for each run of names."""
         moved = self.in_order(name for run in runs for name in run)
         return moved.array.reshape([self.size(*run) for run in runs])
 
@@ -66,7 +66,7 @@ class Named:
         return self.padded_along({name: (low, high, holes)})
 
     def padded_along(self, edges: Mapping[Name, tuple[int, int, int]]) -> "Named":
-        """With zeros before, after and between the entries. A negative count crops."""
+        """Add zeros before, after and between the entries. A negative count crops."""
         for name, (low, high, holes) in edges.items():
             if not holes and min(low, high) < 0 < self.size(name) + min(low, 0) + min(high, 0):
                 kept = self.taken(name, range(max(-low, 0), self.size(name) + min(high, 0)))

@@ -1,1 +1,1 @@
-"""From a Python function to a faster one."""
+"""How a user's function reaches the engine."""

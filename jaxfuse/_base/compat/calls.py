@@ -70,7 +70,7 @@ class _Asking:
         self._answer, self._original = answer, original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Answer:
-        # From here and not from `answer`, so that nested `jit`s need less of the stack.
+        # The original is called here and not in `answer`, so that nested `jit`s need less stack.
         return self._answer(args, kwargs) or self._original(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -90,7 +90,7 @@ def with_constants_held(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def expanded(jaxpr: Jaxpr) -> Jaxpr:
-    """With plain operations for JAX's high-level ones, such as `relu` under `jax_custom_jvp3`."""
+    """The jaxpr with no high-level operations, such as `relu` under `jax_custom_jvp3`."""
     traced = jit(functools.partial(evaluate, jaxpr)).trace(*(x.aval for x in jaxpr.invars))
     return with_constants_held(traced.lojax.jaxpr)
 

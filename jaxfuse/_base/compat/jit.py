@@ -10,7 +10,7 @@ from jaxfuse._base.compat.names import name_of
 from jaxfuse._base.jitted import jit
 
 
-def is_plain_jit(eqn: JaxprEqn) -> bool:
+def is_inlinable_jit(eqn: JaxprEqn) -> bool:
     """Whether a `jit` equation means no more than its body does."""
     params = eqn.params
     placed = [*params["in_shardings"], *params["out_shardings"]]
@@ -24,7 +24,7 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
 
 def jit_params(jaxpr: Jaxpr) -> dict[str, Any]:
     """Parameters with which JAX's own rules for `jit` accept `jaxpr`."""
-    # Not from the cache, since they hold the mesh that is set now.
+    # Cached parameters would hold an earlier mesh, so the cache is passed by.
     params = dict(default_params.__wrapped__(_jitted_negation, 1), jaxpr=closed(jaxpr))
     for name in "in_shardings", "in_layouts", "donated_invars":
         params[name] *= len(jaxpr.invars)
@@ -39,7 +39,7 @@ def _jitted_negation(x: Any) -> Any:
 
 def without_outer_jit(jaxpr: Jaxpr, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
     """Open a jaxpr that is one `jit` call. JAX's own inlining would drop the source lines."""
-    if [name_of(eqn) for eqn in jaxpr.eqns] != ["jit"] or not is_plain_jit(jaxpr.eqns[0]):
+    if [name_of(eqn) for eqn in jaxpr.eqns] != ["jit"] or not is_inlinable_jit(jaxpr.eqns[0]):
         return jaxpr, list(operands)
     (call,), values = jaxpr.eqns, dict(zip(jaxpr.invars, operands))
     body = constants_as_inputs(opened(call.params["jaxpr"]))

@@ -5,7 +5,7 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
-# Not exported. In a table of rules, JAX's entry comes before any namesake's.
+# JAX does not export these primitives. In its tables, they come before any namesake.
 _ONLY_IN_TABLES = {
     *("pvary", "shard_map", "closed_call", "eval_jaxpr", "xla_metadata_value"),
     *("layout_constraint", "relayout"),

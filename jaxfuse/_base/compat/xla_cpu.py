@@ -4,25 +4,25 @@ import jax
 
 _VERSION = jax.__version_info__[:2]
 
-# Its kernel for bfloat16 matrices can give a bfloat16 result, and not only a float32 one.
+# The kernel for bfloat16 matrices can give a bfloat16 result, and not only a float32 one.
 MULTIPLIES_INTO_BFLOAT16 = _VERSION >= (0, 11)
-# That kernel also takes a single row.
+# The kernel for bfloat16 matrices also takes a single row.
 MULTIPLIES_A_BFLOAT16_ROW = _VERSION >= (0, 12)
-# It widens a whole array of bfloat16 to read or write one slice of it in a loop.
+# XLA widens a whole array of bfloat16 to read or write one slice of it in a loop.
 WIDENS_BFLOAT16_STACKS = _VERSION < (0, 11)
-# It runs `x @ w.T` for one row as one fast loop, in any type, and on a layer inside its stack.
+# XLA runs `x @ w.T` for one row as one fast loop, in any type, and on a layer inside its stack.
 FUSES_ANY_TURNED_WEIGHT = _VERSION < (0, 11)
-# It does so for a narrow weight that is an array of its own, and is not scaled.
+# XLA runs `x @ w.T` as that loop if a narrow `w` is an array of its own, and is not scaled.
 FUSES_A_PLAIN_TURNED_WEIGHT = _VERSION >= (0, 12)
-# In a loop, it fuses a row times a tiny matrix with its neighbours, as it does the reverse.
+# In a loop, XLA fuses a row times a tiny matrix with its neighbours, as it does the reverse.
 FUSES_A_ROW_TIMES_A_TINY_MATRIX = _VERSION >= (0, 11)
-# It may copy what a loop is given for its steps, only to put an axis of size 1 elsewhere.
+# XLA may copy what a loop is given for its steps, only to put an axis of size 1 elsewhere.
 COPIES_STEPS_OF_ONE_ROW = _VERSION < (0, 11)
-# It drops an `optimization_barrier` before it fuses. A call that it may not inline stays.
+# XLA drops an `optimization_barrier` before it fuses. A call that it may not inline stays.
 FUSES_ACROSS_BARRIERS = _VERSION < (0, 11)
-# Its fastest kernel takes a left operand that is summed over its first axis.
+# XLA's fastest kernel takes a left operand that is summed over its first axis.
 READS_A_TURNED_LEFT_OPERAND = _VERSION >= (0, 11)
-# Its max pooling of a large array may skip a NaN.
+# XLA's max pooling of a large array may skip a NaN.
 POOLING_MAY_DROP_NANS = _VERSION < (0, 12)
 # Before a large maximum or minimum, its arithmetic on 8-bit integers saturates and does not wrap.
 SATURATES_BYTES = _VERSION < (0, 12)

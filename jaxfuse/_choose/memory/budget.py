@@ -30,7 +30,7 @@ Ledger = dict[tuple[Graph, Symbols, bool], np.ndarray]
 
 
 class MemoryBudget:
-    """With `assumes_the_worst`, a rewrite is charged the most that it could need, not our guess."""
+    """The memory that rewrites may add. `assumes_the_worst` charges each the most it could need."""
 
     def __init__(
         self, size: Sizes, platform: Platform, share: float, assumes_the_worst: bool
@@ -50,7 +50,7 @@ class MemoryBudget:
         self.limit = self.freed + self.share * allowed
 
     def close(self, graphs: Iterable[Graph]) -> None:
-        """With every graph of a program that has changed."""
+        """Settle the account, given every graph of a program that has changed."""
         likely = (1 if self._worst else LIKELY_ERROR) * total(self._spent, self._size)
         touched = sum(bytes_touched(graph, self._size) for graph in graphs)
         self.is_in_doubt = max(touched, likely) > self.limit

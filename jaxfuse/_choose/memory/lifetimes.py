@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
     graph: Graph
     like: Atom
-    # For each entry. Negative for an array that is no longer held.
+    # The bytes of each entry, negative for an array that is no longer held.
     bytes: int
     first: int
     last: int

@@ -23,7 +23,7 @@ class Heat:
     options: Options
     # If not, the lowering chooses its program as usual, and only leaves its report here.
     is_racing: bool = False
-    # With None, the lowering chooses the favourite.
+    # The entrant to lower. With None, the lowering chooses the favourite.
     entrant: str | None = None
     # The lowering leaves each program's rewrites, and under "measure" where to store a winner.
     programs: dict[str, Sequence[str]] = field(default_factory=dict)

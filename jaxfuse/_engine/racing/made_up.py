@@ -18,14 +18,14 @@ from jaxfuse._engine.rewrite import Setting
 class Entrant(NamedTuple):
     jaxpr: Jaxpr
     setting: Setting
-    # By their content. Two entrants with the same ones are one program.
+    # The rewrites, by their content. Two entrants with the same ones are one program.
     rewrites: Sequence[str]
-    # It makes the entrant's inputs from the program's.
+    # A function from the program's inputs to the entrant's.
     prepare: Callable[..., Sequence[Any]] = lambda *inputs: inputs
 
 
 class CalledOff(Exception):
-    """With the reason, which holds for later processes too."""
+    """A race cannot be run, for a reason that holds in later processes too."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -87,7 +87,7 @@ class MadeUpRace:
         return {name: calls[name] for name in self._entrants if name in calls}
 
     def _started(self, name: str, room: float) -> tuple[timing.Call, results.Samples] | None:
-        """Its call, and samples of its results. None if it needs too much memory."""
+        """An entrant's call, and samples of its results. None if it needs too much memory."""
         entrant, start = self._entrants[name], self._clock.now()
         jaxpr = trial.sure_to_end(entrant.jaxpr)
         types = trial.stand_ins_for(jaxpr, entrant.setting)
@@ -124,7 +124,7 @@ class MadeUpRace:
         return self._samples(found), self._agree(end > self._deadline)
 
     def _samples(self, found: Sequence[Any]) -> results.Samples:
-        """With no integers beside floats, which are so alike that rounding moves an `argmax`."""
+        """Samples with no integers beside floats: on made-up data, rounding moves an `argmax`."""
         has_floats = bool(results.float_types(self._source))
         return results.samples([x for x in found if results.is_float(x) or not has_floats])
 

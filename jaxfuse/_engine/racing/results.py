@@ -20,7 +20,7 @@ from jaxfuse._base.compat import Jaxpr, aval, name_of
 from jaxfuse._base.steps import Check
 from jaxfuse._engine.racing import trial
 
-# Of each array, in a sample.
+# A sample holds this many entries of each array.
 MOST_ENTRIES = 2**16
 # Times the effect of moving the inputs, which is itself a matter of chance.
 MARGIN = 4
@@ -92,7 +92,7 @@ def is_float(x: Any) -> bool:
 
 
 def float_types(jaxpr: Jaxpr) -> set[np.dtype]:
-    """Those that a program computes in."""
+    """The floating-point types that a program computes in."""
     made = (aval(x) for eqn in compat.all_eqns(jaxpr) for x in eqn.outvars)
     return {x.dtype for x in made if hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)}
 
@@ -125,7 +125,7 @@ def _distances(expected: Samples, found: Samples) -> np.ndarray:
 
 
 def _norms(arrays: Samples) -> np.ndarray:
-    """Of their finite entries."""
+    """The norm of each array's finite entries."""
     return np.array([np.linalg.norm(x[np.isfinite(x)]) for x in map(_wide, arrays)])
 
 

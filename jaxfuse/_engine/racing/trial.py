@@ -28,7 +28,7 @@ from jaxfuse._graph.graph import explicit_spec, partition_spec
 from jaxfuse._graph.loop import ASSUMED_STEPS
 from jaxfuse._graph.mapping import with_each_eqn
 
-# Of a while loop, on made-up inputs.
+# The steps that a while loop takes on made-up inputs.
 LEAST_STEPS, MOST_STEPS = ASSUMED_STEPS, 32
 FOREIGN = "it calls code outside JAX"
 ELSEWHERE = "it is built for a platform other than this one"
@@ -203,7 +203,7 @@ def stand_ins_for(jaxpr: Jaxpr, setting: Setting) -> list[jax.ShapeDtypeStruct]:
 
 
 def _devices(jaxpr: Jaxpr, setting: Setting) -> list[Any]:
-    """In the order of the mesh that is set, or that the program names. JAX allows no other."""
+    """The devices in the order of the mesh that is set or named. JAX allows no other."""
     params = (x for eqn in compat.all_eqns(jaxpr) for x in eqn.params.values())
     values = jax.tree.leaves([x for x in params if not isinstance(x, dict)])
     meshes = [jax.sharding.get_mesh(), *(getattr(x, "mesh", x) for x in values)]

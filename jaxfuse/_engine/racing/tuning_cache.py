@@ -32,7 +32,7 @@ class Entry(TypedDict):
     programs: dict[str, dict[str, Any]]
 
 
-# So that a process measures once even when nothing can be stored.
+# Entries are kept in memory too, so that a process measures once even if nothing can be stored.
 _in_memory: dict[tuple[Path | None, str], Entry] = {}
 
 

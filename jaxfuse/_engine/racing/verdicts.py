@@ -33,7 +33,7 @@ def reached(
     may_run: bool = True,
     most_bytes: float = math.inf,
 ) -> Verdict:
-    """From the tuning cache, or else from a race. `entrants` are planned only when needed."""
+    """The verdict from the tuning cache, or else from a race, for which `entrants` are planned."""
     key = functools.cache(lambda: key_for(program, options, setting, purpose, *entrants))
     if cause := obstacle(program, options, setting):
         if options.policy != "measure" or not trial.needs_real_inputs(program.source):

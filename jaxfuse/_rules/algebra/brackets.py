@@ -21,12 +21,12 @@ from jaxfuse._rules.cpu.confining import always
 
 # The new terms may be this many times the size of the written ones, which costs three bits.
 MOST_GROWTH = 8
-# Of each size, for a row or a column. With fewer, chance would hide a loss, or show a false one.
+# Probes of each size, for a row or a column. With fewer, chance would hide a loss or feign one.
 SAMPLES = 16
 # The factors are compiled into the program, since making them is slow, and repeat after this prime.
 PERIOD = 32_749
 
-# It takes and gives arrays that have one more axis, the first, for probes.
+# A linear map on arrays that have one more axis, the first, for probes.
 Linear = Callable[[jax.Array], jax.Array]
 
 
@@ -65,7 +65,7 @@ def keeps_its_digits(
     sides: Sequence[Sequence[int]],
     operands: Sequence[jax.Array],
 ) -> jax.Array:
-    """From the sizes that `with_sizes` gives. A missing value alone does not trip it."""
+    """Whether new brackets are accurate, by `with_sizes`. A missing value alone is no loss."""
     is_missing = jnp.isnan(written)
     written, terms = (jnp.where(is_missing, 0, x) for x in (written, terms))
     room = lax.sub(lax.mul(written, lax.full_like(written, MOST_GROWTH)), terms)
@@ -75,7 +75,7 @@ def keeps_its_digits(
         checks.append(_has_few_losses(written, terms, longer))
 
     def cannot_overflow() -> jax.Array:
-        """Then each NaN is an operand's, and any brackets would give it in the same places."""
+        """With no overflow, each NaN is an operand's, and any brackets give the same ones."""
         largest = (jnp.fmax(jnp.abs(x), 1).max() * x.size for x in operands)
         return functools.reduce(lax.mul, largest) < jnp.finfo(terms.dtype).max / SAMPLES**3
 
@@ -92,7 +92,7 @@ def can_be_scaled(factors: Sequence[jax.Array], terms: int) -> jax.Array:
 def scaled(
     factors: Sequence[jax.Array], terms: int, reordered: Callable[[Sequence[jax.Array]], jax.Array]
 ) -> jax.Array:
-    """For a sum that had no brackets to cancel in. Its `terms`, and so its rounding, stay the same.
+    """A sum that had no brackets, kept in range. Its `terms` and its rounding stay the same.
 
     But a product in another order may overflow, or underflow and then be enlarged. So all factors
     but one are scaled up, by a power of two that is more than the others can enlarge anything. A
@@ -100,7 +100,7 @@ def scaled(
     """
     bits = _spare_bits(factors, terms)
     smallest, *_, largest = sorted(range(len(factors)), key=lambda place: factors[place].size)
-    # Not a constant, which XLA would move to the end of a product.
+    # XLA would move a constant scale to the end of the product, so this one is computed.
     scale = jnp.where(always(factors[smallest]), 2.0**bits, 1).astype(factors[0].dtype)
     own = [x if place == largest else x * scale for place, x in enumerate(factors)]
     return reordered(own) * 2.0 ** (-bits * (len(factors) - 1))

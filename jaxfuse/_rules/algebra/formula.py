@@ -104,7 +104,7 @@ def product_work(
 
 
 class Step(NamedTuple):
-    """These of the values so far are multiplied, and summed over all but `kept`."""
+    """Some of the values so far, multiplied, and summed over all indices but `kept`."""
 
     places: tuple[int, ...]
     operands: list[set[Label]]
@@ -222,7 +222,7 @@ class Evaluation:
         return Named(array, tuple(names))
 
     def summed(self, total: Sum, values: list[Named]) -> Named:
-        """From the values of its factors."""
+        """Compute one sum from the values of its factors."""
         hots = [(hot, self.of(hot.ids)) for hot in total.one_hots]
         for hot, ids in hots:
             values = [_looked_up(x, hot, ids) if hot.label in x.names else x for x in values]
@@ -268,7 +268,7 @@ def _product(operands: Sequence[Named], kept: set[Any], dtype: Any) -> Named:
 
 
 def _in_range(hot: OneHot, ids: jax.Array) -> jax.Array:
-    """As 32-bit ids, with one past the end for those that match nothing."""
+    """The ids in 32 bits, with one past the end for those that match nothing."""
     last = min(hot.label.size - 1, jnp.iinfo(ids.dtype).max)
     clipped = jnp.clip(ids, 0, last)
     places = clipped.astype(np.int32)

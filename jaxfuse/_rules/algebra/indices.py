@@ -31,12 +31,12 @@ def flat(axes: Axes) -> list[Index]:
 
 
 def extent(indices: Iterable[Index]) -> int:
-    """With an index that is repeated counted once."""
+    """How many entries these indices span. One that is repeated counts once."""
     return math.prod(index.size for index in set(resolved(indices)))
 
 
 def regrouped(indices: Iterable[Index], sizes: Iterable[int]) -> list[list[Index]] | None:
-    """As axes of these sizes, or None if an axis would end inside a step of an index."""
+    """The indices as axes of these sizes, or None if an axis would end inside an index's step."""
     pending, axes = list(indices), []
     for size in sizes:
         axes.append([])

@@ -42,7 +42,7 @@ class Node(NamedTuple):
 class Reading(NamedTuple):
     total: Sum
     operands: list[Atom]
-    # Of the result, in its order.
+    # The indices of the result, in its order.
     labels: formula.Labels
     work_as_written: Work
 
@@ -61,7 +61,7 @@ class Reader:
         return self._labels.setdefault(index, Label(len(self._labels), index.size))
 
     def read(self, written_out: Index | None = None) -> Reading | None:
-        """It also reads through any elementwise work along an index that will be `written_out`."""
+        """Read the formula, and any elementwise work along an index that will be `written_out`."""
         self._written_out = written_out
         self._work = self._work_of(self.root)
         nodes = []
@@ -92,7 +92,7 @@ class Reader:
         )
 
     def _operands(self, eqn: JaxprEqn, axes: Axes, summed: list[Index]) -> list[tuple[Atom, Axes]]:
-        """Of a dot, a sum or a diagonal. Its new indices are added to `summed`."""
+        """The operands of a dot, a sum or a diagonal. New indices are added to `summed`."""
         x, kept = eqn.invars[0], iter(axes)
         if name_of(eqn) == "gather":
             return [(x, structure.before_diagonal(eqn, axes))]

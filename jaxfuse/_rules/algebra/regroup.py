@@ -38,7 +38,7 @@ class Chain(NamedTuple):
     second: Labels
     inner: Labels
     other: Labels
-    # Of `second . other`.
+    # The axes of the new inner product, `second . other`.
     middle: Labels
     result: Labels
 

@@ -14,7 +14,7 @@ from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
 
-# It is worth a look only in a program that has a dot.
+# This rule only pays in a program that has a dot.
 OPERATIONS, NEEDS = ["slice", "dynamic_slice", "split"], ["dot_general"]
 TAKES_ANY_OPERANDS = True
 

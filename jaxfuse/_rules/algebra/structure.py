@@ -69,7 +69,7 @@ def _compared(graph: Graph, eqn: JaxprEqn, axes: Axes) -> Ones | None:
 
 
 def _rows_of_an_identity(graph: Graph, eqn: JaxprEqn, axes: Axes) -> Ones | None:
-    """As in `jnp.eye(n)[ids]`."""
+    """The ones of a lookup in an identity matrix, as in `jnp.eye(n)[ids]`."""
     table, ids = eqn.invars
     clips = eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
     if not (clips and takes_rows(eqn) and shape(table) == (shape(table)[0],) * 2):
@@ -82,7 +82,7 @@ def _rows_of_an_identity(graph: Graph, eqn: JaxprEqn, axes: Axes) -> Ones | None
 
 
 def takes_rows(gather: JaxprEqn) -> bool:
-    """As `table[ids]` does."""
+    """Whether a gather takes whole rows, as `table[ids]` does."""
     table, ids = map(shape, gather.invars)
     rows = lax.GatherDimensionNumbers(
         tuple(range(len(ids) - 1, len(ids) + len(table) - 2)), (0,), (0,)
@@ -111,7 +111,7 @@ def _counter(graph: Graph, value: Atom, axes: Axes) -> Sequence[Index] | None:
 
 
 def _wraps_negatives(graph: Graph, eqn: JaxprEqn) -> bool:
-    """As indexing does. It leaves a counter as it is."""
+    """Whether `eqn` wraps negative indices, as indexing does. That changes no counter."""
     test = graph.producer(eqn.invars[0], "lt") if name_of(eqn) == "select_n" else None
     return bool(test and test.invars[0] is eqn.invars[1] and is_zero(graph, test.invars[1]))
 

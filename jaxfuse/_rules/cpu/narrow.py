@@ -24,7 +24,7 @@ from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules.cpu import confining, strips, widening
 
 OPERATIONS = ["dot_general"]
-# With more, multiplying takes longer than even a copy into fresh memory.
+# With more rows, multiplying takes longer than even a copy into fresh memory.
 MOST_ROWS = 128
 
 

@@ -65,7 +65,7 @@ def _is_a_weight_for_few_rows(graph: Graph, op: Contraction, planner: Planner) -
         return False
     if graph.mesh is not None or op.is_sharded(graph) or x.batch or not op.is_symmetric:
         return False
-    # For narrow types XLA has other kernels. It would widen such a weight, and "narrow" does not.
+    # XLA has other kernels for narrow types, and would widen a weight that "narrow" does not.
     dtypes = [aval(value).dtype for value in op.eqn.invars]
     is_real = all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 4 for dtype in dtypes)
     if not is_real or (x.is_vector and widened_weight(graph, op)):
@@ -119,7 +119,7 @@ def _has_its_larger_operand_second(op: Contraction) -> bool:
 
 
 def _sums_over_several_first_axes(graph: Graph, op: Contraction) -> bool:
-    """As a weight's gradient does, over the batch and the sequence."""
+    """A weight's gradient sums like this, over the batch and the sequence."""
     lhs, rhs = op.operands
     leading, values = tuple(range(len(lhs.summed))), (*op.eqn.invars, op.result)
     return (

@@ -32,7 +32,7 @@ LEAST_SHRINKING = 4
 
 
 class Chain(NamedTuple):
-    # From the first equation to the last, which alone makes a value that is used elsewhere.
+    # The equations in order. Only the last makes a value that is used elsewhere.
     region: along.Region
     pieces: int
 

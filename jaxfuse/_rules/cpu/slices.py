@@ -40,7 +40,7 @@ LEAST_RATIO = 2
 class Reading(NamedTuple):
     # A slice that the loop hands its body, or a constant that the body cuts.
     stored: Var
-    # From there to the dot, or to the branch that "narrow" has put the dot in.
+    # The equations from the slice to the dot, or to the branch that "narrow" has put the dot in.
     eqns: list[JaxprEqn]
     witness: Atom
     entries: int

@@ -28,9 +28,9 @@ def product(
     build: Builder, op: Contraction, vector: Operand, weight: Operand, steps: Sequence[JaxprEqn]
 ) -> Atom | None:
     """The result of `op` in float32, if it has this form. `steps` make its weight."""
-    is_plain = op.is_symmetric and can_splice(build.graph, op.eqn.invars) and not weight.batch
+    is_ordinary = op.is_symmetric and can_splice(build.graph, op.eqn.invars) and not weight.batch
     fits = vector.is_vector and weight.is_in_order and aval(op.result).dtype.itemsize <= 4
-    if not is_plain or not fits or not weight.summed:
+    if not is_ordinary or not fits or not weight.summed:
         return None
     summed, partners = zip(*sorted(zip(weight.summed, vector.summed)))
     depths = weight.sizes(summed)

@@ -23,7 +23,7 @@ from jaxfuse._graph.match import Form, Match, Stated
 from jaxfuse._graph.storing import stored
 
 OPERATIONS = ["random_bits"]
-# Those of Threefry-2x32, by Salmon, Moraes, Dror and Shaw.
+# The constants of Threefry-2x32, by Salmon, Moraes, Dror and Shaw.
 ROTATIONS, PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), 0x1BD11BDA
 
 

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import shape
-from jaxfuse._graph.loop import Loop, is_plain_scan
+from jaxfuse._graph.loop import Loop, has_movable_steps
 from jaxfuse._graph.match import Match
 from jaxfuse._graph.splice import can_splice
 from jaxfuse._rules.cpu.convolutions import paths, work
@@ -23,7 +23,7 @@ MOST_EQUATIONS = 64
 
 def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     is_short = isinstance(loop.steps, int) and loop.steps * len(loop.body.eqns) <= MOST_EQUATIONS
-    if loop.outer.is_nested or not (is_short and is_plain_scan(loop.eqn)):
+    if loop.outer.is_nested or not (is_short and has_movable_steps(loop.eqn)):
         return
     found = loop.body.of_kind(["conv_general_dilated"])
     if not (can_splice(loop.outer, [*loop.xs.values()], (0,)) and all(map(_is_static, found))):

@@ -15,7 +15,7 @@ from jaxfuse._graph.weights import has_bfloat16_kernel, is_turned_for_a_vector, 
 
 class Weight(NamedTuple):
     stored: Atom
-    # From `stored` to the dot's operand.
+    # The equations that lead from `stored` to the dot's operand.
     steps: list[JaxprEqn]
     entries: int
     # How many operations need all of it.

@@ -15,7 +15,7 @@ from jaxfuse._choose.offer import Offer
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Match
-from jaxfuse._graph.schedule import Bucket, buckets_by_key, sweep
+from jaxfuse._graph.schedule import Cohort, cohorts_by_key, sweep
 
 # Merged dots may share an operand in turn, as when several inputs meet several weights.
 MOST_PASSES = 3
@@ -46,8 +46,8 @@ class GroupRule(abc.ABC):
         """Equal for groups that have one estimate, so that a loss is built only once. Or None."""
         return None
 
-    def sweep(self, buckets: Mapping[JaxprEqn, Sequence[Bucket]]) -> None:
-        sweep(self.graph, lambda eqn: buckets.get(eqn, ()))
+    def sweep(self, cohorts: Mapping[JaxprEqn, Sequence[Cohort]]) -> None:
+        sweep(self.graph, lambda eqn: cohorts.get(eqn, ()))
 
     def finish(self, is_first_pass: bool) -> bool:
         """Report near misses, and say whether another pass may find more."""
@@ -85,11 +85,11 @@ class GroupRule(abc.ABC):
 def run(name: str, rule: ModuleType, graph: Graph, planner: Planner) -> None:
     for attempt in range(MOST_PASSES):
         merger: GroupRule = rule.Merger(name, graph, planner)
-        buckets, goes_on = {}, False
+        cohorts, goes_on = {}, False
         with failure.survivable(planner.options, failure.left_out(name)):
-            buckets = buckets_by_key(merger.keys(), merger.merge)
-        if buckets:
-            merger.sweep(buckets)
+            cohorts = cohorts_by_key(merger.keys(), merger.merge)
+        if cohorts:
+            merger.sweep(cohorts)
         with failure.survivable(planner.options, failure.left_out(name)):
             goes_on = merger.finish(is_first_pass=attempt == 0)
         if not goes_on:

@@ -16,7 +16,7 @@ from jaxfuse._base.platforms import Work
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Fact, Graph, Refusal, unscoped
-from jaxfuse._graph.loop import Loop, add_loop, is_plain_scan
+from jaxfuse._graph.loop import Loop, add_loop, has_movable_steps
 from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
@@ -30,7 +30,11 @@ SURE_SHARE = 0.6
 
 def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     steps = loop.steps
-    if not is_plain_scan(loop.eqn) or not isinstance(steps, int) or loop.eqn.params["unroll"] != 1:
+    if (
+        not has_movable_steps(loop.eqn)
+        or not isinstance(steps, int)
+        or loop.eqn.params["unroll"] != 1
+    ):
         return
     if loop.eqn.params["jaxpr"] in planner.blocks:
         return
@@ -59,7 +63,7 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
             [loop.eqn],
             avoids=Work(seconds=SURE_SHARE * sum(saving for saving, _ in gains.values())),
             is_same_work=True,
-            # It holds one small block at a time.
+            # The new loop holds one small block at a time.
             is_reserved=True,
             prepares="It lets work leave the loop within the bound on memory.",
         )

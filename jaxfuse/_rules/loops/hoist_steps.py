@@ -64,7 +64,7 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
 def _halves(
     body: Graph, op: Contraction, is_foreseeable: Callable[[Atom], bool], invariant: set[Var]
 ) -> tuple[JaxprEqn, Atom] | None:
-    """For `concatenate([x, h]) @ w`: a dot on `x` alone, and the sum that gives the same result."""
+    """Cut `concatenate([x, h]) @ w` into a dot on `x` alone, and a sum with the same result."""
     build, dtype = Builder(body, op.eqn), aval(op.result).dtype
     # The halves are added in the type of the result.
     is_whole = all(body.shards(x.value, axis) == 1 for x in op.operands for axis in x.summed)

@@ -83,7 +83,7 @@ def _can_sink(op: Contraction, terms: Sequence[Term]) -> bool:
 
 
 def _sink_reduction(loop: Loop, planner: Planner, found: RunningSum) -> Match | None:
-    """As for a bias's gradient. A narrow type would not hold the whole sum as the steps did."""
+    """Sum after the loop, as for a bias's gradient. A narrow type would round differently."""
     body, (term, *others) = loop.body, found.terms
     eqn = body.producer(body.viewed(term.value), "reduce_sum")
     if eqn is None or others or aval(term.value).dtype.itemsize < 4:
@@ -152,7 +152,7 @@ def _as_channels(loop: Loop, build: Builder, x: Operand) -> Operand:
 
 
 def _side_by_side(build: Builder, column: Sequence[Operand]) -> Operand:
-    """With one axis for the steps, and one for all else that the operands sum over."""
+    """Join operands into one axis for the steps, and one for all else that they sum over."""
     parts = []
     for x in column:
         moved = build.transpose(x.value, [*x.batch, *x.summed, *x.free])

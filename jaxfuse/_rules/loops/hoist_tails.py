@@ -10,7 +10,7 @@ from jaxfuse._base.compat import Jaxpr, name_of
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import unscoped
-from jaxfuse._graph.loop import Loop, is_plain_scan
+from jaxfuse._graph.loop import Loop, has_movable_steps
 from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import LIGHT
 from jaxfuse._graph.splice import can_splice, splice
@@ -20,7 +20,7 @@ MOVABLE = LIGHT | {"dot_general", "argmax", "argmin"}
 
 
 def match(loop: Loop, planner: Planner) -> Iterator[Match]:
-    if not is_plain_scan(loop.eqn) or loop.recomputes or not isinstance(loop.steps, int):
+    if not has_movable_steps(loop.eqn) or loop.recomputes or not isinstance(loop.steps, int):
         return
     body, count, invariant = loop.body, len(loop.carries), loop.invariants()
     staying = set(body.ancestors(body.outputs[:count]))

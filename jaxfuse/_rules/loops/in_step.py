@@ -10,7 +10,7 @@ from jaxfuse._base.compat import Atom
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.graph import Fact, Graph, Refusal, unscoped
-from jaxfuse._graph.loop import Loop, add_loop, is_plain_scan
+from jaxfuse._graph.loop import Loop, add_loop, has_movable_steps
 from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import is_contraction
 from jaxfuse._rules.drivers.groups import GroupRule
@@ -18,7 +18,7 @@ from jaxfuse._rules.drivers.groups import GroupRule
 
 class Merger(GroupRule):
     def keys(self) -> Iterator[tuple[JaxprEqn, Hashable]]:
-        for eqn in filter(is_plain_scan, self.graph.of_kind(["scan"])):
+        for eqn in filter(has_movable_steps, self.graph.of_kind(["scan"])):
             if compat.contains(eqn.params["jaxpr"], is_contraction):
                 yield eqn, (eqn.params["length"], eqn.params["unroll"], eqn.ctx)
 

@@ -114,7 +114,7 @@ def _after_the_loop(
 
     # The estimate takes any elementwise operation for one instruction.
     slow = (eqn.outvars[0] for eqn in own if name_of(eqn) in ELEMENTWISE - ARITHMETIC)
-    # And what has another reader too is stored for the two.
+    # A value with a second reader is stored for both, which costs a pass too.
     read = {x for eqn in own for x in eqn.invars if isinstance(x, Var)}
     shared = (x for x in read if body.producer(x, *ELEMENTWISE) not in (None, *own))
     avoids = copying(planner.entries(*slow, *shared) - planner.entries(*earlier.values()))
@@ -137,7 +137,7 @@ def _flags(build: Builder, like: Var, value: bool) -> Atom:
 def _where_it_ran(
     ran: jax.Array, initial: jax.Array, *operands: jax.Array, step: Jaxpr
 ) -> jax.Array:
-    """In a branch, so that a loop of no steps still costs nothing."""
+    """The last step's work, in a branch, so that a loop of no steps still costs nothing."""
 
     def computed() -> jax.Array:
         (result,) = compat.evaluate(step, *operands)

@@ -18,11 +18,11 @@ from jaxfuse._base.platforms import Work, copying
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.graph import Fact, Graph
-from jaxfuse._graph.loop import Loop, add_loop, is_plain_scan
+from jaxfuse._graph.loop import Loop, add_loop, has_movable_steps
 from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import ARITHMETIC, CONTRACTIONS, CUTS, ELEMENTWISE, VIEWS
 
-# It is worth a look only in a program that has a dot or a convolution.
+# This rule only pays in a program that has a dot or a convolution.
 OPERATIONS, NEEDS, TAKES_ANY_OPERANDS = ["scan"], CONTRACTIONS, True
 # SciPy's capacities are 32-bit integers.
 _ALL_COSTS, _UNCUTTABLE = 2**24, 2**26
@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
-    ys = eqn.outvars[compat.scan_counts(eqn)[1] :] if is_plain_scan(eqn) else ()
+    ys = eqn.outvars[compat.scan_counts(eqn)[1] :] if has_movable_steps(eqn) else ()
     readers = {y: x for y in ys if (x := graph.sole_user(y)) and _reads_slices(graph, x, y)}
     if not readers:
         return None
@@ -55,7 +55,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
 
 def _reads_slices(graph: Graph, eqn: JaxprEqn, value: Var) -> bool:
     graph.refresh(eqn)
-    return is_plain_scan(eqn) and bodies_of(eqn)[0].passing[eqn.invars.index(value)] == "sliced"
+    return has_movable_steps(eqn) and bodies_of(eqn)[0].passing[eqn.invars.index(value)] == "sliced"
 
 
 def _choose(writer: Loop, planner: Planner, passed: dict[Var, Atom]) -> Choice | None:
@@ -96,7 +96,7 @@ def _minimum_cut(
 
     `needs` has None for a value that cannot be computed again.
     """
-    # Not at the top: it would add a tenth of a second to every program's first call.
+    # Importing SciPy at the top would add a tenth of a second to every program's first call.
     from scipy.sparse import csgraph, csr_array
 
     # Each value is an edge from an even node to the next. The flow runs against the computation.

@@ -8,13 +8,13 @@ from jaxfuse._base.compat import Atom, name_of
 from jaxfuse._base.platforms import Work, copying
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import shape
-from jaxfuse._graph.loop import Loop, is_plain_scan
+from jaxfuse._graph.loop import Loop, has_movable_steps
 from jaxfuse._graph.match import Match, Replacements
 
 
 def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     body = loop.body
-    for eqn in body.of_kind(["concatenate", "split"]) if is_plain_scan(loop.eqn) else ():
+    for eqn in body.of_kind(["concatenate", "split"]) if has_movable_steps(loop.eqn) else ():
         (whole,), parts = (eqn.invars, eqn.outvars)[:: 1 if name_of(eqn) == "split" else -1]
         outputs = zip(loop.ys, body.outputs[len(loop.carries) :])
         stored = {x: y for y, x in outputs if isinstance(x, Var)}

@@ -12,7 +12,7 @@ from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.graph import Fact
 from jaxfuse._graph.load import restacking
-from jaxfuse._graph.loop import Loop, is_plain_scan
+from jaxfuse._graph.loop import Loop, has_movable_steps
 from jaxfuse._graph.match import Match
 from jaxfuse._rules.loops.unrolling import unrolled
 
@@ -21,7 +21,7 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     graph = loop.outer
     stacks = [stack for x in loop.xs.values() if (stack := restacking(graph, x))]
     stacks = list(dict.fromkeys(stacks))
-    if stacks and is_plain_scan(loop.eqn):
+    if stacks and has_movable_steps(loop.eqn):
         yield unrolled(loop, Work(), stacks)
     # The scan over layers may be inside this loop, as in decoding.
     for inner, value in list(loop.consts.items()):

@@ -15,23 +15,23 @@ from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._graph.load import is_unpacking
 from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import ARITHMETIC, CUTS, JOINS, REDUCTIONS
-from jaxfuse._graph.schedule import Bucket, Merge, sweep
+from jaxfuse._graph.schedule import Cohort, Merge, sweep
 from jaxfuse._rules.drivers.groups import GroupRule
 from jaxfuse._rules.merge import lockstep
 
 
 def sweep_with_epilogues(
-    graph: Graph, planner: Planner, dots: Mapping[JaxprEqn, Sequence[Bucket]]
+    graph: Graph, planner: Planner, dots: Mapping[JaxprEqn, Sequence[Cohort]]
 ) -> None:
-    """Merge the buckets of `dots`. Epilogues go in the same sweep, since they make joins free."""
+    """Merge the cohorts of `dots`. Epilogues go in the same sweep, since they make joins free."""
     if not planner.uses("epilogue"):
         sweep(graph, lambda eqn: dots.get(eqn, ()))
         return
-    groups = {bucket for buckets in dots.values() for bucket in buckets}
-    epilogues = _Epilogues(graph, planner, {bucket.expected for bucket in groups})
-    for bucket in groups:
-        bucket.merge = functools.partial(epilogues.follow, bucket.merge)
-    sweep(graph, lambda eqn: dots.get(eqn) or epilogues.buckets_of(eqn))
+    groups = {cohort for cohorts in dots.values() for cohort in cohorts}
+    epilogues = _Epilogues(graph, planner, {cohort.expected for cohort in groups})
+    for cohort in groups:
+        cohort.merge = functools.partial(epilogues.follow, cohort.merge)
+    sweep(graph, lambda eqn: dots.get(eqn) or epilogues.cohorts_of(eqn))
 
 
 @dataclass
@@ -49,7 +49,7 @@ class _Epilogues(GroupRule):
         self.group_sizes = group_sizes
         self.chains: dict[JaxprEqn, _Chain] = {}
         self.branch_counts: set[int] = set()
-        self.buckets: dict[Hashable, Bucket] = {}
+        self.cohorts: dict[Hashable, Cohort] = {}
         self.arrivals: Counter[Hashable] = Counter()
         self.branch: dict[JaxprEqn, int] = {}
         # The axis that merged branches lie along, by their number and shape.
@@ -77,21 +77,21 @@ class _Epilogues(GroupRule):
             self.group_sizes.add(len(merged))
         return merged
 
-    def buckets_of(self, eqn: JaxprEqn) -> Sequence[Bucket]:
+    def cohorts_of(self, eqn: JaxprEqn) -> Sequence[Cohort]:
         name = name_of(eqn)
         if name in CUTS and is_unpacking(eqn):
             self.chains.setdefault(eqn, _Chain())
         elif name in CUTS and len(eqn.outvars) in self.group_sizes:
             # A backward pass starts from the cut that mirrors a join of the branches. It may need
-            # nothing from the forward pass, so it waits, in a bucket that never fills, for that.
-            return [Bucket(self._start_backward, expected=2, optional=True)]
+            # nothing from the forward pass, so it waits, in a cohort that never fills, for that.
+            return [Cohort(self._start_backward, expected=2, optional=True)]
         elif name in JOINS and self.chains:
             self._undo(eqn)
         elif name in lockstep.SUPPORTED and self.chains:
-            return self._buckets(eqn)
+            return self._cohorts(eqn)
         return ()
 
-    def _buckets(self, eqn: JaxprEqn) -> Sequence[Bucket]:
+    def _cohorts(self, eqn: JaxprEqn) -> Sequence[Cohort]:
         cuts = [self.graph.producer(x, *CUTS) for x in eqn.invars]
         cuts = [cut if cut in self.chains else None for cut in cuts]
         cut, piece = next(((c, x) for c, x in zip(cuts, eqn.invars) if c), (None, None))
@@ -104,10 +104,10 @@ class _Epilogues(GroupRule):
         # A branch may do the same thing to its piece twice: pair them up in order.
         self.arrivals[key, branch] += 1
         key = key, self.arrivals[key, branch]
-        if key not in self.buckets:
+        if key not in self.cohorts:
             merge = functools.partial(self._merge, cut)
-            self.buckets[key] = Bucket(merge, len(cut.outvars), optional=True)
-        return [self.buckets[key]]
+            self.cohorts[key] = Cohort(merge, len(cut.outvars), optional=True)
+        return [self.cohorts[key]]
 
     def _merge(self, cut: JaxprEqn, ready: list[JaxprEqn]) -> Sequence[JaxprEqn]:
         if len(ready) < len(cut.outvars):
@@ -127,7 +127,7 @@ class _Epilogues(GroupRule):
 
     def _gains_nothing(self, eqn: JaxprEqn) -> bool:
         """XLA:CPU moves a branch's last cheap steps past the split again, at a cost in threads."""
-        # Its complex arithmetic has no vector instructions, which one wide array could fill.
+        # XLA:CPU has no vector instructions for complex numbers, so a wider array gains nothing.
         if self.planner.is_cpu and aval(eqn.outvars[0]).dtype.kind == "c":
             return True
         operands = (x for x in eqn.invars if isinstance(x, Var))

@@ -12,7 +12,7 @@ from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Refusal, explicit_spec, identity
 from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
 
-# These need branches of one shape, which can be given an axis of their own.
+# These operations need branches of one shape, which can be given an axis of their own.
 WITH_AXES = REDUCTIONS | VIEWS | {"slice"}
 NOT_BROADCASTING = ("select_n", "clamp", "add_any")
 PAIRWISE = {"reduce_sum": lax.add, "reduce_max": lax.max, "reduce_min": lax.min}

@@ -12,7 +12,7 @@ from jaxfuse._graph.contraction import Contraction, Operand, contractions, swapp
 from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._graph.match import Match, Replacements, refused
 from jaxfuse._graph.primitives import ELEMENTWISE
-from jaxfuse._graph.schedule import Bucket
+from jaxfuse._graph.schedule import Cohort
 from jaxfuse._rules.drivers.groups import GroupRule
 from jaxfuse._rules.merge import joining
 from jaxfuse._rules.merge.epilogue import sweep_with_epilogues
@@ -92,8 +92,8 @@ class Merger(GroupRule):
         )
         return aval(shared), graph.reuse_of([shared]), *key[1:], *kinds
 
-    def sweep(self, buckets: Mapping[JaxprEqn, Sequence[Bucket]]) -> None:
-        sweep_with_epilogues(self.graph, self.planner, buckets)
+    def sweep(self, cohorts: Mapping[JaxprEqn, Sequence[Cohort]]) -> None:
+        sweep_with_epilogues(self.graph, self.planner, cohorts)
 
     def merge(self, key: Key, ready: Sequence[JaxprEqn]) -> Sequence[JaxprEqn]:
         self.waves[key].append(ready)

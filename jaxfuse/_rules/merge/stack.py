@@ -10,7 +10,7 @@ from jaxfuse._graph.contraction import Contraction, Operand, contractions
 from jaxfuse._graph.graph import Graph, identity
 from jaxfuse._graph.match import Match, Replacements
 from jaxfuse._graph.primitives import CUTS
-from jaxfuse._graph.schedule import Bucket
+from jaxfuse._graph.schedule import Cohort
 from jaxfuse._rules.drivers.groups import GroupRule
 from jaxfuse._rules.merge import joining
 from jaxfuse._rules.merge.epilogue import sweep_with_epilogues
@@ -31,8 +31,8 @@ class Merger(GroupRule):
         operands = [graph.viewed(x) for eqn in members for x in eqn.invars]
         return key, *((graph.reuse_of([x]), graph.producer(x, *CUTS) is None) for x in operands)
 
-    def sweep(self, buckets: Mapping[JaxprEqn, Sequence[Bucket]]) -> None:
-        sweep_with_epilogues(self.graph, self.planner, buckets)
+    def sweep(self, cohorts: Mapping[JaxprEqn, Sequence[Cohort]]) -> None:
+        sweep_with_epilogues(self.graph, self.planner, cohorts)
 
     def merge(self, key: Hashable, ready: Sequence[JaxprEqn]) -> Sequence[JaxprEqn]:
         if not self.planner.options.forced:

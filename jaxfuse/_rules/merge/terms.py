@@ -94,7 +94,7 @@ def read_sum(graph: Graph, root: JaxprEqn) -> Sum:
         return found
 
     size = shape(root.outvars[0])
-    # From the last term to the first.
+    # The terms are found from the last to the first.
     terms: list[Term] = []
     additions: list[JaxprEqn] = []
     eqn, negative = root, False

@@ -16,12 +16,12 @@ class Call:
         names = (*places, *static["static_argnames"])
         self._static = {name: traced.pop(name) for name in names if name in traced}
         self._names = tuple(traced)
-        # In the order of the compiled program's inputs.
+        # The arrays are in the order of the compiled program's inputs.
         self.arrays, self._tree = jax.tree.flatten(list(traced.values()))
 
     @property
     def key(self) -> Hashable:
-        """It leaves out weak types, which often change once, after the first call."""
+        """The call's key leaves out weak types, which often change once, after the first call."""
         types = ((x.shape, x.dtype) for x in map(jax.typeof, self.arrays))
         return *self._static.items(), self._names, self._tree, *types
 

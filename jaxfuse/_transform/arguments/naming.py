@@ -40,7 +40,7 @@ def by_name(
 
 
 def leaf_paths(named: Mapping[str, Any]) -> dict[int, str]:
-    """By the `id` of each leaf."""
+    """The path of each leaf, by the leaf's `id`."""
     return {
         id(leaf): name + jax.tree_util.keystr(path)
         for name, value in named.items()
@@ -60,7 +60,7 @@ def check_bucket_names(fn: Callable[..., Any], options: Options) -> None:
 
 
 def bucketed_sizes(named: Mapping[str, Any], options: Options) -> list[tuple[BucketedAxis, Any]]:
-    """For an argument that is a tree, its first array gives the size."""
+    """The size of each bucketed axis. In a tree, the first array gives it."""
     sizes = []
     for axis in options.buckets:
         arrays = [x for x in jax.tree.leaves(named.get(axis.argument)) if hasattr(x, "shape")]

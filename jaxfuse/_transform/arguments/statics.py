@@ -40,7 +40,7 @@ def with_arrays(
 
     def filled(argument: Any) -> Any:
         leaves, tree = jax.tree.flatten(argument)
-        # As a static argument of `jit` would be, it is passed on as it is.
+        # A hashable argument with no arrays is passed on whole, like a static one of `jit`.
         if not any(map(is_traced, leaves)) and is_hashable(argument):
             return argument
         return tree.unflatten([next(rest) if is_traced(x) else x for x in leaves])

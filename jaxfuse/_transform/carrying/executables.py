@@ -34,7 +34,7 @@ def kept_for(options: Options) -> Recent:
 
 
 def apart(options: Options) -> Options:
-    """For what is kept: JAX's caches would hold it for ever if it led back to where it is kept."""
+    """Options with a cache of their own: JAX would never free an entry that led to its cache."""
     return dataclasses.replace(options, kept=RecentByContext())
 
 
@@ -59,7 +59,7 @@ def compiled(
     if found is None or found.fixed != fixed:
         fixed = {place: x for place, x in fixed.items() if found is None or found.fixed[place] == x}
         found = _Executable(_jitted(program, apart(options), name, values, fixed), fixed)
-    # Also when it was there, or the traces of a step count would push it out.
+    # A hit is stored again, or the traces of a step count would push it out.
     kept[key] = found
     varying = [x for place, x in enumerate(values) if place not in found.fixed]
     # Explicitly, which a transfer guard allows.
@@ -87,7 +87,7 @@ def _jitted(
     outputs = replaced(source.outvars)
     whole = compat.rebuilt(source, [*lifted, *source.invars], outputs, eqns, source.effects)
     paths, bucketed = [None] * len(lifted) + list(program.paths), program.bucketed
-    # In order of their places among the inputs.
+    # The fixed values, by their places among the inputs.
     held = {len(lifted) + i - len(literals): values[i] for i in fixed if i >= len(literals)}
 
     def run(*inputs: Any) -> list[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr
-from jaxfuse._transform.arguments import plain_values, statics
+from jaxfuse._transform.arguments import readable_values, statics
 
 # New at every trace, and of no effect on a program that is only run.
 _RULES = {
@@ -63,7 +63,7 @@ def without_literals(jaxpr: Jaxpr) -> Hashable:
 
 
 def of_value(value: Any) -> Hashable:
-    """For a literal or a constant."""
+    """The fingerprint of a literal or a constant."""
     if isinstance(value, jax.Array | jax.Ref):
         return _Object(value)
     if isinstance(value, int | float | complex):
@@ -131,8 +131,8 @@ def _alike(a: Any, b: Any, is_jaxs: bool) -> bool:
         return all(_alike(getattr(a, name), getattr(b, name), True) for name in names)
     if isinstance(a, types.MethodType | types.BuiltinMethodType | jax.tree_util.PyTreeDef):
         return a == b
-    key = plain_values.key_of(a)
-    return key is not None and key == plain_values.key_of(b)
+    key = readable_values.key_of(a)
+    return key is not None and key == readable_values.key_of(b)
 
 
 def _is_jaxs_dataclass(value: Any) -> bool:

@@ -26,7 +26,7 @@ class _Name(str):
     options: Options
     paths: dict[Var, str | None]
     bucketed: Axes
-    # For a program with other inputs, which a transformation has made of this one.
+    # The options for a program with other inputs, which a transformation has made of this one.
     derived_options: Options
 
 

@@ -57,7 +57,7 @@ compat.NAMES.update({call_p: OUR_CALL, derived_p: DERIVED_CALL})
 
 
 def params_for(program: Program, options: Options) -> dict[str, Any]:
-    """Not the `Program` itself: JAX's caches let go of a jaxpr, but not of an object with one."""
+    """The `Program`'s fields, apart: JAX's caches free a jaxpr, but no object that holds one."""
     about = {"paths": program.paths, "bucketed": program.bucketed, "options": options}
     return {"jaxpr": compat.closed(program.source), **about}
 
@@ -159,5 +159,5 @@ call_p.def_effectful_abstract_eval(_abstract_eval)
 if compat.register_call_rules:
     compat.register_call_rules(derived_p, name=DERIVED_CALL)
 for _primitive in call_p, derived_p:
-    # Not cached, since a cached rule is given stand-ins that carry no shardings.
+    # A cached lowering would be given stand-ins that carry no shardings.
     mlir.register_lowering(_primitive, _lower, cacheable=False)

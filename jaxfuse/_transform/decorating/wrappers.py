@@ -40,7 +40,7 @@ def combined(fn: Function, options: Options) -> Function:
 
 
 def options_of_its_jit(fn: Any) -> dict[str, Any] | None:
-    """Those of the `jax.jit` that `fn` is or wraps. One that has been pickled shows none."""
+    """The options of the `jax.jit` that `fn` is or wraps. One that has been pickled shows none."""
     jitted = fn.jitted_fn if _is_nnx_jit(fn) else fn._cached if is_equinox_jit(fn) else fn
     return options_of_jit(jitted)[1] if is_jitted(jitted) and vars(jitted) else None
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxfuse._base.options import Options
 
-# By `id`. An equal function, such as a method that is bound again, may outlive JAX's trace.
+# The key is an `id`, since an equal function, such as a method bound again, may outlive a trace.
 _by_function: dict[int, tuple[weakref.ref[Any], dict[Hashable, Any]]] = {}
 
 

@@ -89,7 +89,7 @@ class _Merging:
         return call(as_written, options, paths, bucketed, naming.name_of(fn))
 
     def _as_written(self, fn: Function, args: Any, kwargs: Any) -> Any:
-        """In a `jit`, so that JAX's errors name the function and its arguments."""
+        """Call `fn` in a `jit`, so that JAX's errors name the function and its arguments."""
         if _shares_the_plain_trace():
             return jit(fn, **self._static)(*args, **kwargs)
         with jax.explain_cache_misses(False):
@@ -97,7 +97,7 @@ class _Merging:
 
 
 def _shares_the_plain_trace() -> bool:
-    """With `eval_shape` and the like, so that the user's Python runs no more often.
+    """Whether to share a trace with `eval_shape` and the like, so that Python runs no more often.
 
     JAX would explain that trace too, beside the twin's own.
     """
@@ -135,7 +135,7 @@ def twin_of(jitted: Any, options: Options, replace: Callable[[Any], Any] = lambd
     for name in "_fun", "_jit_info", "__wrapped__", "_cache_size", "clear_cache":
         vars(twin).pop(name, None)
         vars(twin).update({name: own[name]} if name in own else {})
-    # Not the twin's own method, which would make a cycle.
+    # The twin's own `clear_cache` would make a cycle of references.
     clear = own.get("clear_cache") or jit(merging, **jit_options).clear_cache
     vars(twin)["clear_cache"] = functools.partial(_clear_caches, fn, jitted.clear_cache, clear)
     return twin

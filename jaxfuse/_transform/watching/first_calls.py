@@ -55,11 +55,11 @@ class FirstCalls:
         step.preparing += time.perf_counter() - start
         if self._first.is_racing:
             self._compile(self._first, call)
-        # Its step's jaxpr, until the results have been checked.
+        # The step's jaxpr is kept until the results have been checked.
         self._unchecked = jaxpr if options.compares and self._rivals() else None
         if self._unchecked and (cause := trial.obstacle_to_a_second_run(jaxpr)):
             self._unchecked, step.unchecked = None, cause
-        # By a proxy, so that no cycle keeps the compiled programs and their constants alive.
+        # The schedule gets a proxy, so that no cycle keeps compiled programs and constants alive.
         self._turns = FirstCalls._schedule(weakref.proxy(self))
         self._turn = next(self._turns, None)
 
@@ -83,7 +83,7 @@ class FirstCalls:
         step, watch = self.step, self._options.watch
         if not (watch or self._rivals()):
             return
-        # Not from a list, since the check at the first call may change the winner.
+        # The winner is read at each turn, since the check at the first call may change it.
         yield from (_Turn(step.winner) for _ in range(2))
         if self._rivals():
             yield _Turn(step.winner, compiles_rivals=True)
@@ -109,7 +109,7 @@ class FirstCalls:
         yield from map(_Turn, names[1:])
         times, shuffler, spent = {name: step.times[name] for name in names}, random.Random(0), 0.0
         while not race.is_over(times, is_late=spent > self._options.time_budget):
-            # In any order, since a step may have a rhythm of its own.
+            # The order is shuffled, since a step may have a rhythm of its own.
             yield from (_Turn(name, times[name]) for name in shuffler.sample(names, len(names)))
             spent += sum(times[name][-1] for name in names[1:])
         step.winner = race.leader(times)

@@ -15,7 +15,7 @@ from jaxfuse._transform.arguments import naming
 from jaxfuse._transform.arguments.call import Call
 from jaxfuse._transform.watching.first_calls import FirstCalls, listen_for_compilations
 
-# As many as JAX keeps compiled. A step that is forgotten sooner would be timed again and again.
+# JAX keeps this many compiled steps. One that we forgot sooner would be timed again and again.
 MOST_STEPS = 8192
 
 
@@ -27,7 +27,7 @@ class Watched:
         fn, own = options_of_jit(jitted)
         self._name = naming.name_of(fn)
         self._static, self._steps = static_among(own), RecentByContext(MOST_STEPS)
-        # Of its steps with dots, whatever their shapes. Only `--calls` has them all counted.
+        # The calls of steps with dots, whatever their shapes. Only `--calls` counts them all.
         self._calls = 0
         if options.watch:
             listen_for_compilations()

@@ -1,6 +1,6 @@
 """Call a function that has no `jit` of its own.
 
-The rule: a trace is used again only for arrays of the same types beside equal plain values. Any
+The rule: a trace is used again only for arrays of the same types beside equal readable values. Any
 other call traces the function anew, and an equal program is not compiled again.
 """
 
@@ -17,7 +17,7 @@ import numpy as np
 from jaxfuse._base import compat, failure
 from jaxfuse._base.jitted import INLINE, jit, options_of_jit
 from jaxfuse._base.options import Options
-from jaxfuse._transform.arguments import naming, plain_values, statics
+from jaxfuse._transform.arguments import naming, readable_values, statics
 from jaxfuse._transform.carrying import executables, fingerprints
 from jaxfuse._transform.jits import twins
 from jaxfuse._transform.watching.seen import with_calls_seen
@@ -90,7 +90,7 @@ class Caller:
             warnings.warn(_ADVICE.format(naming.name_of(self._fn)), RuntimeWarning, stacklevel=4)
         # A function that has changed its arguments would do so again.
         if key is not None and trace.is_reusable and key == self._key(leaves, tree):
-            # While only plain values change, a `jit` for each would compile equal programs.
+            # While only readable values change, a `jit` for each would compile equal programs.
             kept = executables.kept_for(self._options)
             types = self, tree, tuple(var.aval for var in trace.source.invars)
             is_first, kept[key], kept[types] = types not in kept, trace, True
@@ -159,7 +159,7 @@ def _are_arrays(leaves: Sequence[Any]) -> bool:
 
 def _key_of_leaf(leaf: Any) -> Hashable | None:
     if type(leaf) in _PLAINEST or not statics.is_traced(leaf):
-        return plain_values.key_of(leaf)
+        return readable_values.key_of(leaf)
     if hasattr(leaf, "aval"):
         _typed_by_jax.add(type(leaf))
     return jax.typeof(leaf)
@@ -169,7 +169,7 @@ def _held_by(partial: Any) -> list[Hashable | None]:
     """What a partial holds can change, as arguments can. Its JAX arrays are constants."""
     leaves, tree = _flatten((naming.unbound(partial.func)[1], partial.args, partial.keywords))
     keys = (
-        fingerprints.of_value(x) if isinstance(x, jax.Array) else plain_values.key_of(x)
+        fingerprints.of_value(x) if isinstance(x, jax.Array) else readable_values.key_of(x)
         for x in leaves
     )
     return [(tree,), *keys]

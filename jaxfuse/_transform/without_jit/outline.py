@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.core
 from jaxfuse._base import compat
-from jaxfuse._transform.arguments import plain_values, statics
+from jaxfuse._transform.arguments import readable_values, statics
 
 
 @jax.tree_util.register_static
@@ -21,10 +21,10 @@ class Outline:
         # Whether later calls may be given the same objects: nobody can change them in between.
         self.is_reusable = True
         for index, leaf in self._others.items():
-            if plain_values.key_of(leaf) is None:
+            if readable_values.key_of(leaf) is None:
                 self.is_reusable = False
                 _refuse_tracers(name, *pairs[index])
-            self.is_reusable &= plain_values.is_frozen(leaf)
+            self.is_reusable &= readable_values.is_frozen(leaf)
 
     def around(self, arrays: list[Any]) -> Any:
         for index, leaf in self._others.items():

@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 
 class Trace:
-    """With `holds_still`, its constants are compiled into the program, as `jax.jit` does."""
+    """A traced call. With `holds_still`, constants are compiled in, as `jax.jit` does."""
 
     def __init__(
         self, fn: Function, options: Options, args: Any, kwargs: Any, holds_still: bool

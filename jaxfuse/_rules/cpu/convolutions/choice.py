@@ -95,7 +95,7 @@ def _choices(conv: Convolution, masks: bool, may_loop: bool) -> Iterator[tuple[l
 
 
 def _guarded(found: Match, eqn: JaxprEqn, side: int) -> Iterator[Match]:
-    """For a form in which padding meets the operand on `side`. That is checked, or the result."""
+    """Guard a form in which padding meets the operand on `side`: check that, or the result."""
     assert found.stated and found.stated.operations
     stated = found.stated._replace(operations=found.stated.operations + 2 * EXPANDED["cond"])
 

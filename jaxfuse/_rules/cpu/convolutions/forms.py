@@ -52,7 +52,7 @@ def _patches(conv: Convolution, x: Named) -> Named:
 
 
 def padded(conv: Convolution, x: Named) -> Named:
-    """From the first place that a window covers, to the last."""
+    """The image from the first place that a window covers to the last."""
     edges = ((-a.reach[0], a.reach[1] + 1 - a.extent, a.spacing - 1) for a in conv.axes)
     return x.padded_along({image(index): own for index, own in enumerate(edges)})
 
@@ -73,7 +73,7 @@ def _unfolded(x: Named, index: int, axis: Axis, place: int) -> Named:
 
 
 def exchanged(x: Named) -> Named:
-    """With the names of the image for those of the kernel, and the reverse."""
+    """Give the image's axes the names of the kernel's, or the reverse."""
     others: dict[Name, Name] = {ROW: FILTER, FILTER: ROW}
     for index in range(len(x.names)):
         others |= {image(index): window(index), window(index): image(index)}
@@ -169,5 +169,5 @@ def in_chunks(form: Form, name: Name, count: int) -> Form:
     return looped
 
 
-# These read their image once for each entry of the window, so XLA should not compute it in place.
+# These forms read the image once for each entry of the window, so it is worth storing.
 READING_WINDOWS = by_patches, by_masked_patches, by_groups

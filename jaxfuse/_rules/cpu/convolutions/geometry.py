@@ -26,18 +26,18 @@ class Axis(NamedTuple):
     dilation: int
 
     def flipped(self) -> "Axis":
-        """For a kernel that is stored in reverse."""
+        """This axis for a kernel that is stored in reverse."""
         low = self.low - (self.window - 1) * self.dilation
         return self._replace(low=low, dilation=-self.dilation)
 
     def exchanged(self) -> "Axis":
-        """With the kernel as the image, and the image as the kernel."""
+        """This axis with the kernel as the image, and the image as the kernel."""
         sign = 1 if self.dilation > 0 else -1
         steps = self.dilation, -self.low, -self.stride, self.spacing
         return Axis(self.window, self.image, self.result, *(sign * step for step in steps))
 
     def place(self, o: Any, k: Any) -> Any:
-        """In the image with its holes."""
+        """Where entry `k` of window `o` lies in the image, counting its holes."""
         return o * self.stride + k * self.dilation - self.low
 
     @property
@@ -91,7 +91,7 @@ def result(axis: int) -> Name:
 
 
 class Convolution(NamedTuple):
-    """Its counts of rows, channels and filters are those of one group."""
+    """A convolution's sizes. Rows, channels and filters are counted for one group."""
 
     axes: tuple[Axis, ...]
     groups: int
@@ -100,7 +100,7 @@ class Convolution(NamedTuple):
     filters: int
     # Whether the groups divide the image's rows, as in a kernel's gradient, and not its channels.
     has_groups_of_rows: bool
-    # Of the image, the kernel and the result, as they are stored.
+    # The axes of the image, the kernel and the result, as they are stored.
     names: tuple[tuple[Name, ...], ...]
     dtype: Any
 
@@ -139,12 +139,12 @@ class Convolution(NamedTuple):
 
     @property
     def multiplications(self) -> int:
-        """With those of padding and holes."""
+        """The multiplications, including those by padding and holes."""
         return self.count("window") * self.count("result") * self.pairs
 
     @property
     def has_holes(self) -> bool:
-        """As a transposed convolution has, between the entries of its image."""
+        """Whether zeros lie between the image's entries, as in a transposed convolution."""
         return any(axis.spacing > 1 for axis in self.axes)
 
     @property
@@ -163,7 +163,7 @@ class Convolution(NamedTuple):
         return self._replace(axes=axes, rows=self.filters, filters=self.rows)
 
     def operands(self, x: jax.Array, kernel: jax.Array) -> tuple[Named, Named]:
-        """For `trimmed()`, in at least 32 bits. Each has an axis for groups."""
+        """The operands of `trimmed()`, in at least 32 bits. Each has an axis for groups."""
         wide = at_least_float32(x.dtype, self.dtype)
         left, right = map(Named, (x, kernel), self.names)
         for index, axis in enumerate(self.axes):

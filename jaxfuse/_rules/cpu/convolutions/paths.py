@@ -1,6 +1,6 @@
 """How XLA:CPU runs a convolution, as its source says.
 
-Its kernels, from Eigen and YNNPACK, multiply padding as zeros. Its plain loop skips it, and so
+Its kernels, from Eigen and YNNPACK, multiply padding as zeros. Its naive loop skips it, and so
 keeps finite what an infinite weight would only meet there.
 """
 

@@ -104,7 +104,7 @@ def _every_index(*sizes: int) -> np.ndarray:
 
 
 def _by_name(starts: Starts, of_the_image: Iterable[np.ndarray]) -> Starts:
-    """Not as a plain dict, whose keys JAX would try to sort."""
+    """The starts as an `OrderedDict`, since JAX would try to sort a plain dict's keys."""
     return OrderedDict([*starts.items(), *((image(i), x) for i, x in enumerate(of_the_image))])
 
 

@@ -31,21 +31,21 @@ class Choice(NamedTuple):
 
 
 def out_of_order(conv: Convolution) -> Work:
-    """In a loop or a branch, where XLA leaves its axes as they are. It then makes a fused loop."""
+    """XLA's work in a loop or a branch, where it reorders no axes and makes a fused loop."""
     return Work(fused_products=conv.multiplications) if paths.has_a_kernel(conv) else in_xla(conv)
 
 
 def reordered(conv: Convolution) -> Work:
-    """With its arrays copied into the order of XLA's kernels, and back."""
+    """XLA's work, with the arrays copied into the order of its kernels and back."""
     image = conv.count("image") * conv.pairs // conv.filters
     result = conv.count("result") * conv.pairs // conv.channels
     return in_xla(conv) + copying(image + result + _kernel_entries(conv)) + Work(waits=1)
 
 
 def in_xla(conv: Convolution) -> Work:
-    """With its channels last."""
+    """XLA's work on a convolution whose channels come last."""
     if not paths.has_a_kernel(conv):
-        return Work(plain_products=conv.multiplications)
+        return Work(naive_products=conv.multiplications)
     patches, rank, is_pointwise = _by_patches(conv), len(conv.axes), conv.count("window") == 1
     at_full_rate = Work(multiplications=conv.multiplications)
     # With its channels first, a dot would need the same transposes.
@@ -53,14 +53,14 @@ def in_xla(conv: Convolution) -> Work:
         return at_full_rate
     if rank == 3 or (rank == 2 and (conv.groups > 1) != is_pointwise):
         return patches.work * 2
-    # It has a kernel of overlapping sums, for one group with no stride or dilation.
+    # XLA has a kernel of overlapping sums, for one group with no stride or dilation.
     has_unit_steps = conv.groups * conv.count("stride") * conv.count("dilation") == 1
     if conv.has_holes and has_unit_steps and conv.filters >= CPU.tile:
         return at_full_rate * (1 / conv.count("spacing"))
-    # For one filter, it reads whole vectors of channels in place.
+    # For one filter, XLA reads whole vectors of channels in place.
     if rank == 2 and conv.filters == 1 and conv.channels >= CPU.lanes and not conv.has_holes:
         return at_full_rate
-    # It gathers windows in half our time, and faster still where they lie in long runs.
+    # XLA gathers windows in half our time, and faster still where they lie in long runs.
     last, is_cut_up = conv.axes[-1], conv.has_holes or conv.groups > 1
     run = 1 if is_cut_up else conv.channels * (last.window if last.dilation == 1 else 1)
     # Each group's part of the kernel is cut out before it is packed.
@@ -80,7 +80,7 @@ def by_dots(conv: Convolution) -> Iterator[Choice]:
             work = Work(multiplications=own.multiplications, gathered=copied)
             yield Choice(forms.by_masked_patches, work, False, copied, (), *patches[-2:])
     products = conv.count("image") * conv.count("window") * conv.pairs
-    # They are written, and then read in pieces.
+    # The products are written, and then read in pieces.
     copied = products // conv.channels
     work = Work(multiplications=products, gathered=2 * copied + _kernel_entries(conv))
     along, operations = (GROUP, ROW, FILTER), _operations(_slices(conv))

@@ -1,4 +1,4 @@
-"""Plain values: those that we can read in full, and so know to be unchanged."""
+"""Readable values: those that we can read in full, and so know to be unchanged."""
 
 import dataclasses
 import enum
@@ -34,7 +34,7 @@ def key_of(value: Any) -> Hashable | None:
 
 
 def is_frozen(value: Any) -> bool:
-    """Whether a plain value cannot be changed either."""
+    """Whether a readable value cannot be changed either."""
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return is_hashable(value)
     instance: Any = value
