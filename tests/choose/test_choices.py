@@ -290,7 +290,28 @@ def test_no_history_is_stored_where_each_step_would_convert_all_of_it(dtype):
 
 def test_bfloat16_scores_are_made_in_pieces_only_where_xla_writes_those_in_place():
     def attention(q, k):
-        return jnp.einsum("hqk,khd->qhd", nn.softmax(jnp.einsum("qhd,khd->hqk", q, k)), k)
+        return jnp.einsum("hqk,khd->qhd", nn.softmax(jnp.tril(jnp.einsum("qhd,khd->hqk", q, k))), k)
 
     x = jax.ShapeDtypeStruct((1360, 8, 16), jnp.bfloat16)
     assert ("pieces" in merged_rules(attention, x, x)) == (jax.__version_info__ >= (0, 11))
+
+
+@pytest.mark.parametrize(("batch", "has_mask"), [(1, False), (2, False), (2, True)])
+def test_attention_is_cut_into_pieces_only_where_xla_stores_its_scores(batch, has_mask):
+    def attention(x):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", x, x)
+        weights = nn.softmax(jnp.tril(scores) if has_mask else scores)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, jnp.sin(x))
+
+    x = jax.ShapeDtypeStruct((batch, 1280, 8, 16), jnp.float32)
+    stored = jax.jit(attention).lower(x).compile().memory_analysis().temp_size_in_bytes
+    assert ("pieces" in merged_rules(attention, x)) == (stored > 4 * 8 * 1280**2)
+
+
+def test_brackets_stay_around_a_product_that_a_long_loop_makes_once():
+    def fn(x, a, b, steps):
+        return lax.scan(lambda x, _: (jnp.tanh(x @ (a @ b)), None), x, length=steps)[0]
+
+    x, w = (jax.ShapeDtypeStruct((rows, 1024), jnp.float32) for rows in (4, 1024))
+    assert "regroup" in merged_rules(lambda *args: fn(*args, 2), x, w, w)
+    assert "regroup" not in merged_rules(lambda *args: fn(*args, 500), x, w, w)

@@ -69,7 +69,11 @@ def match(graph: Graph, dot: JaxprEqn, planner: Planner) -> Match | None:
         return None
     orders = [min(_orders(graph, product, user), key=lambda order: order[0]) for user in users]
     replaced = members if product.base is None else [dot]
-    written = sum(Contraction.of(eqn).multiplications for eqn in replaced)
+    # A product of a loop's constants is made once, before the loop.
+    written = sum(
+        Contraction.of(eqn).multiplications / min(graph.runs, graph.reuse_of(eqn.invars))
+        for eqn in replaced
+    )
     if LEAST_SAVING * sum(cost for cost, *_ in orders) > written:
         return None
     extras = {k: x for k, x in [("scale", product.scale), ("base", product.base)] if x is not None}

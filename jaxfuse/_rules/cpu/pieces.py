@@ -20,6 +20,7 @@ from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Fact, Graph, unscoped
 from jaxfuse._graph.match import Match, Replacements, Stated
+from jaxfuse._graph.primitives import REDUCTIONS
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._rules import along
 from jaxfuse._rules.cpu.widening import is_widened_whole
@@ -46,9 +47,21 @@ def match(graph: Graph, last: JaxprEqn, planner: Planner) -> Match | None:
     if (chain := next(filter(None, chains), None)) is None:
         return None
     dots = [eqn for eqn in chain.region if name_of(eqn) == "dot_general"]
+    if _is_one_kernel_already(chain, dots):
+        return None
     products = Work(multiplications=sum(Contraction.of(dot).multiplications for dot in dots))
     stated = Stated(products + Work(fresh_bytes=_bytes(huge)), products + Work(waits=chain.pieces))
     return Match(functools.partial(_replaced, graph, chain), dots, [*chain.region], stated=stated)
+
+
+def _is_one_kernel_already(chain: Chain, dots: Sequence[JaxprEqn]) -> bool:
+    """YNNPACK takes two dots with a softmax between them as one kernel, which works in tiles.
+
+    A mask ends that kernel, and so do the reshapes by which XLA drops a batch axis of size 1.
+    """
+    names, operands = set(map(name_of, chain.region)), (Contraction.of(x).operands[0] for x in dots)
+    is_cut = "select_n" in names or any(1 in x.sizes(x.batch) for x in operands)
+    return not (names.isdisjoint(REDUCTIONS) or is_cut)
 
 
 def _bytes(value: Atom) -> int:

@@ -19,7 +19,7 @@ from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Form, Match, Stated
 from jaxfuse._graph.splice import can_splice
-from jaxfuse._graph.storing import stored
+from jaxfuse._graph.storing import is_fusable, stored
 from jaxfuse._rules.algebra import formula, indices
 from jaxfuse._rules.algebra.formula import Evaluation, Label, Sum
 from jaxfuse._rules.algebra.reading import Reader
@@ -92,7 +92,15 @@ def _gains(graph: Graph, dot: JaxprEqn, is_looked_up: bool) -> bool:
     user = graph.sole_user(op.result)
     if user and name_of(user) == "transpose":
         is_turned |= user.params["permutation"][-1] < len(lhs.batch)
-    return math.prod(lhs.sizes(lhs.summed)) <= CPU.tile and (op.has_a_vector or is_turned)
+    is_slow = is_turned or (op.has_a_vector and not _reads_stored_matrices(graph, op))
+    return math.prod(lhs.sizes(lhs.summed)) <= CPU.tile and is_slow
+
+
+def _reads_stored_matrices(graph: Graph, op: Contraction) -> bool:
+    """XLA has a fast loop for a batch of matrices times vectors, but fuses nothing into it."""
+    matrices = max(op.operands, key=lambda x: entries(x.value))
+    is_by_rows = not matrices.is_vector and matrices.storage_order[-1] == "summed"
+    return bool(matrices.batch) and is_by_rows and not is_fusable(graph, matrices.value)
 
 
 def _written_out(

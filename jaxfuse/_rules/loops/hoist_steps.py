@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.platforms import Work
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.contraction import Contraction
@@ -55,16 +56,23 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
         elif all(map(is_foreseeable, eqn.invars)):
             yield Match(functools.partial(before_the_loop, eqn), [eqn], leaves_the_loop=True)
         elif halves := _halves(loop.body, Contraction.of(eqn), is_foreseeable, invariant):
-            early, total = halves
-            use_the_halves = functools.partial(loop.body.redirect, {eqn.outvars[0]: total})
-            hoisted = functools.partial(before_the_loop, early)
-            yield Match(hoisted, [early], leaves_the_loop=True, if_accepted=use_the_halves)
+            early, late, total = halves
+            # A dot stays in the loop, so a step saves only the difference between it and the whole.
+            seconds = functools.partial(planner.estimators[0].seconds, loop.body)
+            excess = Work(seconds=seconds(eqn) - seconds(early) - seconds(late))
+            yield Match(
+                functools.partial(before_the_loop, early),
+                [early],
+                avoids=excess * planner.sizes[0](loop.steps),
+                leaves_the_loop=True,
+                if_accepted=functools.partial(loop.body.redirect, {eqn.outvars[0]: total}),
+            )
 
 
 def _halves(
     body: Graph, op: Contraction, is_foreseeable: Callable[[Atom], bool], invariant: set[Var]
-) -> tuple[JaxprEqn, Atom] | None:
-    """Cut `concatenate([x, h]) @ w` into a dot on `x` alone, and a sum with the same result."""
+) -> tuple[JaxprEqn, JaxprEqn, Atom] | None:
+    """Cut `concatenate([x, h]) @ w` into a dot on `x`, one on `h`, and the sum of the two."""
     build, dtype = Builder(body, op.eqn), aval(op.result).dtype
     # The halves are added in the type of the result.
     is_whole = all(body.shards(x.value, axis) == 1 for x in op.operands for axis in x.summed)
@@ -89,9 +97,8 @@ def _halves(
         pairs = zip(map(rows.holding, parts), map(weight.holding, blocks))
         products = [op.emit(build, w, x) if side else op.emit(build, x, w) for x, w in pairs]
         invariant.update(x for x in blocks if isinstance(x, Var))
-        return body.source(products[not is_foreseeable(runs[0][0])]), build.apply(
-            lax.add, *products
-        )
+        early, late = map(body.source, products if is_foreseeable(runs[0][0]) else products[::-1])
+        return early, late, build.apply(lax.add, *products)
     return None
 
 

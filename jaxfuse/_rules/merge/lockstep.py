@@ -11,6 +11,7 @@ from jaxfuse._base.sequences import inserted, with_item
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.graph import Refusal, explicit_spec, identity
 from jaxfuse._graph.primitives import ELEMENTWISE, REDUCTIONS, VIEWS
+from jaxfuse._graph.splice import can_splice
 
 # These operations need branches of one shape, which can be given an axis of their own.
 WITH_AXES = REDUCTIONS | VIEWS | {"slice"}
@@ -50,7 +51,23 @@ def run_once(build: Builder, cut: JaxprEqn, members: Sequence[JaxprEqn], short: 
     axis = axis if len(shape(cut.outvars[0])) == len(results[0]) else 0
     operands = [_stacked(build, column, results[0], axis) for column in columns]
     whole = inserted(results[0], axis, len(members))
+    if _has_short_rows(build, operands, whole, short):
+        flat = [build.reshape(x, _as_rows(shape(x))) if shape(x) else x for x in operands]
+        made = _elementwise(build, first, flat, _as_rows(whole))
+        return build.unstack(build.reshape(made, whole), axis)
     return build.unstack(_elementwise(build, first, operands, whole), axis)
+
+
+def _has_short_rows(build: Builder, operands: Sequence[Atom], whole: Shape, short: int) -> bool:
+    """A CPU runs its vectors across short rows, but only along one axis. So that must be long."""
+    arrays = [x for x in operands if shape(x)]
+    is_short = len(whole) > 2 and isinstance(whole[-1], int) and whole[-1] <= short
+    are_alike = all(shape(x)[:-1] == whole[:-1] for x in arrays)
+    return is_short and are_alike and can_splice(build.graph, arrays)
+
+
+def _as_rows(sizes: Shape) -> Shape:
+    return math.prod(sizes[:-1]), sizes[-1]
 
 
 def _elementwise(build: Builder, eqn: JaxprEqn, operands: Sequence[Atom], result: Shape) -> Atom:
@@ -96,8 +113,11 @@ def _reduced(build: Builder, eqn: JaxprEqn, x: Atom, axes: tuple[int, ...], shor
     is_exact = aval(x).dtype.itemsize >= 4 or name_of(eqn) in ("reduce_max", "reduce_min")
     if not (combine and is_short and is_exact and build.graph.shards(x, -1) == 1):
         return build.emit(eqn.primitive, x, **eqn.params | {"axes": axes})
-    entries = [build.column(x, index) for index in range(size)]
-    return functools.reduce(functools.partial(build.apply, combine), entries)
+    is_flat = _has_short_rows(build, [x], shape(x), short)
+    rows = build.reshape(x, _as_rows(shape(x))) if is_flat else x
+    entries = [build.column(rows, index) for index in range(size)]
+    total = functools.reduce(functools.partial(build.apply, combine), entries)
+    return build.reshape(total, shape(x)[:-1])
 
 
 def _with_branch_axis(build: Builder, eqn: JaxprEqn, x: Atom, axis: int) -> tuple[Atom, int]:

@@ -365,7 +365,7 @@ def distances(rows, columns, coordinates):
 
 @example("short", rows=(2**15, 8), depth=(3, 2), width=4)
 def batched_vectors(rows, depth, width):
-    return functools.partial(jnp.einsum, "bij,bj->bi"), [(rows, width, depth), (rows, depth)]
+    return lambda m, v: jnp.einsum("bij,bj->bi", m * m, v), [(rows, width, depth), (rows, depth)]
 
 
 @example("tiny", rows=(2**15, 20), depth=3, width=(3, 2))
