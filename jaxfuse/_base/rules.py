@@ -67,7 +67,7 @@ TABLE = (
     Rule("pieces", "cpu.pieces", "large values in pieces"),
     Rule("windows", "cpu.convolutions.choice", "faster convolutions"),
     Rule("convolution", "cpu.convolutions.choice", "faster convolutions", repairs=True),
-    Rule("pooling", "cpu.pooling", "faster pooling gradients"),
+    Rule("pooling", "cpu.pooling", "faster pooling"),
     Rule("threefry", "cpu.threefry", "faster random bits"),
     Rule("narrow", "cpu.narrow", "narrow weights read in place"),
 )

@@ -79,6 +79,7 @@ def every_rewrite_wins():
         mock.patch.multiple(last, LEAST_ENTRIES=1),
         mock.patch.multiple(orient, WEIGHT_RATIO=1.1, LEAST_USES=2),
         mock.patch.multiple(pieces, LEAST_BYTES=256, PIECE_BYTES=1024),
+        mock.patch.object(pieces, "_is_one_kernel_already", lambda *_: False),
         mock.patch.multiple(slices, LEAST_LAYER_ENTRIES=1, LEAST_RATIO=0),
         believing(choice, least_products=200),
         believing(complex_rule, least_products=8),

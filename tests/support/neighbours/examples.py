@@ -286,7 +286,7 @@ def last_token(batch, tokens, depth, width):
     return lambda x, w, b: jnp.tanh((x @ w + b)[:, -1]), inputs
 
 
-@example("regroup", rows=4, depth=(384, 32), middle=(384, 32), width=(384, 32))
+@example("regroup", rows=4, depth=(384, 56), middle=(384, 56), width=(384, 56))
 def chain(rows, depth, middle, width):
     return chained, [(rows, depth), (depth, middle), (middle, width)]
 
@@ -471,11 +471,20 @@ def upsampling(batch, length, channels, window, stride):
     return lambda x, kernel: lax.conv_transpose(x, kernel, (stride,), "SAME"), inputs
 
 
+def pooled(x, window, stride, padding):
+    return lax.reduce_window(x, -np.inf, lax.max, (1, window, 3, 1), (1, stride, 2, 1), padding)
+
+
 @example("pooling", batch=4, side=(32, 7), channels=(16, 3), window=3, stride=2)
 def max_pooling(batch, side, channels, window, stride):
+    inputs = [(batch, side, side + 1, channels), (channels,)]
+    return lambda x, scale: pooled(x, window, stride, "VALID") * scale, inputs
+
+
+@example("pooling", batch=4, side=(32, 7), channels=(16, 3), window=3, stride=2)
+def trained_pooling(batch, side, channels, window, stride):
     def fn(x, scale):
-        sizes = (1, window, 3, 1), (1, stride, 2, 1)
-        return lax.reduce_window(x * scale, -np.inf, lax.max, *sizes, "SAME")
+        return gradient(lambda x: pooled(x * scale, window, stride, "SAME"))(x)[1]
 
     return fn, [(batch, side, side + 1, channels), (channels,)]
 
