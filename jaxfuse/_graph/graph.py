@@ -87,8 +87,8 @@ class Graph:
         self.as_written: Container[JaxprEqn] = ()
         # Whether it is in a loop or a branch, where XLA compiles some things differently.
         self.is_nested = False
-        # Whether a rule may have moved work out of a loop into it.
-        self.has_opened_a_loop = False
+        # The kinds of operation that rules may have moved into it, out of its loops.
+        self.left_loops: set[str] = set()
         # The equations that it is a body of, outermost first.
         self.callers: tuple[JaxprEqn, ...] = ()
         # The graph of the whole function.

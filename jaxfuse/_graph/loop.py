@@ -102,7 +102,6 @@ class Loop:
         self, outer: Graph, eqn: JaxprEqn, opened: Body, body: Graph, recomputes: bool
     ) -> None:
         self.outer, self.eqn, self.body = outer, eqn, body
-        outer.has_opened_a_loop = True
         # Whether the program has asked, by `checkpoint`, that steps be recomputed and not stored.
         self.recomputes = recomputes
         self.steps = steps_of(eqn)
@@ -158,6 +157,7 @@ class Loop:
         self.move_out(dict(zip(results, self.before_loop(results))))
 
     def moved_out(self, eqn: JaxprEqn) -> JaxprEqn:
+        self.outer.left_loops.add(compat.name_of(eqn))
         return within(self.eqn, eqn)
 
     def builder_outside(self, like: JaxprEqn) -> Builder:

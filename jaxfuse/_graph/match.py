@@ -46,7 +46,7 @@ class Match:
     # A form, one form for each of several operations, or else a function that adds equations to
     # the graph and says which values they replace. It may raise a `Refusal`.
     replacement: Form | Mapping[JaxprEqn, Form] | Callable[[], Replacements]
-    # The operations that a report shows. By default, the one that was matched.
+    # The operations that it replaces. Only a rule for operations may leave them out.
     members: Sequence[JaxprEqn] = ()
     # Others that go, such as the additions in a sum. For a form, the driver finds them.
     also_removed: Sequence[JaxprEqn] = ()

@@ -43,9 +43,24 @@ def with_rule(monkeypatch):
     return add
 
 
-def test_the_manuals_rule_works_with_its_example(with_rule):
+def from_the_manual(number):
     page = (Path(__file__).parents[2] / "docs/design.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], module := {})
+    exec(re.findall(r"```python\n(.*?)```", page, re.S)[number], module := {})
+    return module
+
+
+def test_the_manuals_loop_rule_works(with_rule):
+    def fn(x, w):
+        return lax.scan(lambda x, _: (x * jnp.cos(w), None), x, length=9)[0]
+
+    module, args = from_the_manual(1), random((64, 8), (64, 8))
+    fused = with_rule(*module["OPERATIONS"], line={"turn": "before"}, match=module["match"])(fn)
+    assert rules_used(fused, *args) == {"new"}
+    assert_same(fused(*args), fn(*args))
+
+
+def test_the_manuals_rule_works_with_its_example(with_rule):
+    module = from_the_manual(0)
     fn, shapes = module["example_mirrored"](256, 512)
     fused = with_rule(*module["OPERATIONS"], match=module["match"])(fn)
     assert rules_used(fused, *random(*shapes)) == {"new"}

@@ -6,6 +6,8 @@ import jaxfuse
 import numpy as np
 import pytest
 from checks import assert_same, random
+from dropin import COLLECTIVE
+from jax import lax
 from jaxfuse._graph import forms
 from rewriting import rules_used
 
@@ -57,3 +59,29 @@ def test_a_missing_value_does_not_trip_the_guard_for_brackets(spoilt, value, tri
 
     monkeypatch.setattr(forms._Guarded, "__call__", verdict)
     assert jaxfuse.combine_parallel(lambda *args: fn(*args))(*args).all() == trips
+
+
+def sharded(sizes, *spec):
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    return jax.device_put(*random(sizes), jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def test_dropout_of_a_sharded_batch_needs_no_communication():
+    def fn(x, key):
+        return jnp.where(jax.random.bernoulli(key, 0.5, x.shape), x, 0)
+
+    args, fused = (sharded((1000, 300), "d"), jax.random.key(0)), jaxfuse.combine_parallel(fn)
+    assert not COLLECTIVE.findall(jax.jit(fused).lower(*args).compile().as_text())
+    assert "threefry" in rules_used(fused, *args)
+    np.testing.assert_array_equal(fused(*args), jax.jit(fn)(*args))
+
+
+def test_sharded_convolutions_are_merged_beside_a_loop():
+    def fn(x, kernels, h):
+        h = lax.scan(lambda y, _: (jnp.tanh(y @ h), None), h, length=4)[0]
+        return [lax.conv(x, kernel, (1, 1), "SAME") for kernel in kernels], h
+
+    args = sharded((8, 32, 32, 32), "d"), *random([(4, 32, 3, 3)] * 2, (8, 8))
+    fused = jaxfuse.combine_parallel(jax.jit(fn))
+    assert "shared" in rules_used(fused, *args)
+    assert_same(fused(*args), fn(*args))

@@ -96,7 +96,8 @@ def _example(groups: Sequence[Group], is_short: bool = True) -> list[str]:
     members = [re.sub(r"\S{20,}(\S{24})", r"...\1", line) if is_short else line for line in members]
     sources = list(dict.fromkeys(display.short_source(member.source) for member in group.members))
     ranges = [f"{name} axis {axis} in [{low}, {high})" for name, axis, (low, high) in group.ranges]
-    lines = [*members, f"at {', '.join(sources[:3])}", *ranges]
+    places = ", ".join(filter(None, sources[:3]))
+    lines = [*members, *([f"at {places}"] if places else []), *ranges]
     return [_repeated(group.rule, len(groups)), "\n".join(lines)]
 
 

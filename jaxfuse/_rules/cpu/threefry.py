@@ -36,7 +36,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     # Each word then depends on its place alone, so the words may be drawn in any shape.
     with eqn.ctx.manager:
         is_by_place = jax.threefry_partitionable.value
-    drawn = _in_rows(math.prod(sizes)) if is_by_place and not any(graph.spec(bits) or ()) else sizes
+    # The compiler may shard the bits as their readers are, and other rows would cross the shards.
+    is_whole = graph.mesh is None and not any(graph.spec(bits) or ())
+    drawn = _in_rows(math.prod(sizes)) if is_by_place and is_whole else sizes
     words = entries(keys) * math.prod(drawn)
     # Along a short last axis, the rounds are computed for one word at a time.
     hashed = words * (CPU.lanes if math.prod(drawn[-1:]) < CPU.lanes else 1)

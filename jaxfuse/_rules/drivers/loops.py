@@ -31,5 +31,7 @@ def offers(name: str, rule: ModuleType, loop: Loop, planner: Planner) -> Iterato
     with failure.survivable(planner.options, failure.left_out(name)):
         match: Match
         for match in rule.match(loop, planner):
+            if not match.members:
+                raise TypeError("A loop rule's match must name its members: Match(form, [eqn]).")
             home = loop.outer if loop.eqn in match.members else loop.body
             yield Offer(home, name, match, loop if match.leaves_the_loop else None)

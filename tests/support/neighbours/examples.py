@@ -42,7 +42,7 @@ def example(name, **sizes):
     real, small = ({name: pair[which] for name, pair in pairs.items()} for which in (0, 1))
 
     def register(make):
-        assert make.__name__ not in EXAMPLES
+        assert make.__name__ not in EXAMPLES, f"Two examples are called {make.__name__}."
         EXAMPLES[make.__name__] = Example(rule, make, real, small)
         return make
 

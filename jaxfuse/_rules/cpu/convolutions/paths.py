@@ -53,7 +53,7 @@ def _is_exchanged(conv: Convolution) -> bool:
 
 def was_nested(graph: Graph, eqn: JaxprEqn) -> bool:
     """Whether it is in a loop or a branch, or a rule may have moved it out of a loop."""
-    return graph.is_nested or (graph.has_opened_a_loop and eqn not in graph.as_written)
+    return graph.is_nested or (name_of(eqn) in graph.left_loops and eqn not in graph.as_written)
 
 
 def may_skip_padding(graph: Graph, eqn: JaxprEqn) -> bool:
