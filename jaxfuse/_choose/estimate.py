@@ -133,7 +133,8 @@ class Estimator:
         most = self.platform.fused_matrix_entries
         is_small = may_fuse and has_a_vector and max(left, right) <= most
         # XLA:CPU makes one kernel of a whole loop of tiny arrays.
-        is_small |= self.is_cpu and graph.runs > 1 and left + right + results <= most // 2
+        is_tiny = graph.runs > 1 and left + right + results <= most // 2
+        is_small |= self.is_cpu and is_tiny and not has_a_vector
         if depth == 1 or rows == columns == 1 or is_small:
             return seconds + prices.elementwise * results * depth
         seconds += self._copy(

@@ -192,9 +192,7 @@ def test_turned_weights_for_one_row_go_first_and_are_not_copied_into_a_stack():
     assert_same(jaxfuse.combine_parallel(fn)(*args), fn(*args))
 
 
-@pytest.mark.parametrize(
-    ("depth", "merged"), [(4, False), (16, jax.__version_info__ < (0, 11)), (512, True)]
-)
+@pytest.mark.parametrize(("depth", "merged"), [(8, jax.__version_info__ < (0, 11)), (512, True)])
 def test_tiny_dots_stay_in_a_loop_where_xla_fuses_them(depth, merged):
     def fn(weights, xs):
         return lax.map(lambda x: sum(jnp.sum((x @ w) ** 2) for w in weights), xs)

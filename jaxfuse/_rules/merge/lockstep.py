@@ -113,11 +113,8 @@ def _reduced(build: Builder, eqn: JaxprEqn, x: Atom, axes: tuple[int, ...], shor
     is_exact = aval(x).dtype.itemsize >= 4 or name_of(eqn) in ("reduce_max", "reduce_min")
     if not (combine and is_short and is_exact and build.graph.shards(x, -1) == 1):
         return build.emit(eqn.primitive, x, **eqn.params | {"axes": axes})
-    is_flat = _has_short_rows(build, [x], shape(x), short)
-    rows = build.reshape(x, _as_rows(shape(x))) if is_flat else x
-    entries = [build.column(rows, index) for index in range(size)]
-    total = functools.reduce(functools.partial(build.apply, combine), entries)
-    return build.reshape(total, shape(x)[:-1])
+    entries = [build.column(x, index) for index in range(size)]
+    return functools.reduce(functools.partial(build.apply, combine), entries)
 
 
 def _with_branch_axis(build: Builder, eqn: JaxprEqn, x: Atom, axis: int) -> tuple[Atom, int]:
