@@ -315,3 +315,12 @@ def test_brackets_stay_around_a_product_that_a_long_loop_makes_once():
     x, w = (jax.ShapeDtypeStruct((rows, 1024), jnp.float32) for rows in (4, 1024))
     assert "regroup" in merged_rules(lambda *args: fn(*args, 2), x, w, w)
     assert "regroup" not in merged_rules(lambda *args: fn(*args, 500), x, w, w)
+
+
+@pytest.mark.parametrize(("tokens", "is_cut"), [(2000, True), (1997, False)])
+def test_a_prime_number_of_tokens_is_not_cut_into_single_rows(tokens, is_cut):
+    def attention(x):
+        return jnp.einsum("hqk,hkd->hqd", nn.relu(jnp.einsum("hqd,hkd->hqk", x, x)), x)
+
+    x = jax.ShapeDtypeStruct((4, tokens, 16), jnp.float32)
+    assert ("pieces" in merged_rules(attention, x)) == is_cut

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
-from jaxfuse._base.platforms import CPU, Work
+from jaxfuse._base.platforms import CPU, Work, copying
 from jaxfuse._base.sequences import with_item
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder, entries, shape
@@ -50,7 +50,10 @@ def match(graph: Graph, last: JaxprEqn, planner: Planner) -> Match | None:
     if _is_one_kernel_already(chain, dots):
         return None
     products = Work(multiplications=sum(Contraction.of(dot).multiplications for dot in dots))
-    stated = Stated(products + Work(fresh_bytes=_bytes(huge)), products + Work(waits=chain.pieces))
+    # Every piece copies the operands that are not cut into its dots' kernels again.
+    uncut = (x for dot in dots for x, axis in zip(dot.invars, chain.region[dot][1]) if axis is None)
+    repeated = (Work(waits=1) + copying(sum(map(entries, uncut)))) * chain.pieces
+    stated = Stated(products + Work(fresh_bytes=_bytes(huge)), products + repeated)
     return Match(functools.partial(_replaced, graph, chain), dots, [*chain.region], stated=stated)
 
 
