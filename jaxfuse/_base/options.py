@@ -99,7 +99,7 @@ def parse_options(
         others = " or ".join(
             repr(x) for rule in TABLE if rule.name in rules for x in rule.builds_on
         )
-        warnings.warn(f"{rules} only builds on other rules. Turn on {others}.", stacklevel=3)
+        warnings.warn(f"{rules} only builds on other rules. Add {others}.", stacklevel=3)
     _check_number("min_branches", min_branches, numbers.Integral, 2, "an integer")
     _check_number("time_budget", time_budget, numbers.Real, 0, "a number of seconds")
     parsed = parse_buckets(buckets)
