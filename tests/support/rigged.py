@@ -58,6 +58,7 @@ def every_merge_wins():
     with (
         mock.patch.object(Estimator, "_contraction", lambda *_: 1e3),
         mock.patch.dict(vars(platforms.GPU), joined_dot_bytes=0),
+        mock.patch.dict(vars(platforms.CPU), unsure_margin=1),
         mock.patch.object(MemoryBudget, "spent", {}),
         mock.patch.object(timing, "rounds", _rounds),
     ):
