@@ -124,13 +124,7 @@ def lines_table(name: str) -> str:
     """Of a file with one summary on each line."""
     found = list(map(json.loads, (HERE / "results" / name).read_text().splitlines()))
     keys = [key for key in found[0] if key not in ("jax", "device")]
-    lines = (
-        [
-            ", ".join(x) or "none" if isinstance(x, list) else str(x)
-            for x in map(own.get, ["jax", *keys])
-        ]
-        for own in found
-    )
+    lines = ([str(own.get(key)) for key in ("jax", *keys)] for own in found)
     devices = " and ".join(dict.fromkeys(own["device"] for own in found))
     return f"On {devices}.\n\n" + table(["JAX", *keys], lines)
 

@@ -128,13 +128,14 @@ class Estimator:
         rows, depth = results // (count * columns or 1), right // (count * columns or 1)
         seconds = prices.waits * _needs_other_devices(graph, op)
         has_a_vector = op.is_dot and 1 in (rows, columns)
-        is_fusable = columns == 1 or xla_cpu.FUSES_A_ROW_TIMES_A_TINY_MATRIX
-        may_fuse = not self.is_cpu or (graph.runs > 1 and is_fusable)
         most = self.platform.fused_matrix_entries
-        is_small = may_fuse and has_a_vector and max(left, right) <= most
-        # XLA:CPU makes one kernel of a whole loop of tiny arrays.
-        is_tiny = graph.runs > 1 and left + right + results <= most // 2
-        is_small |= self.is_cpu and is_tiny and not has_a_vector
+        if has_a_vector:
+            is_fusable = columns == 1 or xla_cpu.FUSES_A_ROW_TIMES_A_TINY_MATRIX
+            may_fuse = not self.is_cpu or (graph.runs > 1 and is_fusable)
+            is_small = may_fuse and max(left, right) <= most
+        else:
+            # XLA:CPU makes one kernel of a whole loop of tiny arrays.
+            is_small = self.is_cpu and graph.runs > 1 and left + right + results <= most // 2
         if depth == 1 or rows == columns == 1 or is_small:
             return seconds + prices.elementwise * results * depth
         seconds += self._copy(

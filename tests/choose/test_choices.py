@@ -303,7 +303,7 @@ def test_attention_is_cut_into_pieces_only_where_xla_stores_its_scores(batch, ha
         weights = nn.softmax(jnp.tril(scores) if has_mask else scores)
         return jnp.einsum("bhqk,bkhd->bqhd", weights, jnp.sin(x))
 
-    x = jax.ShapeDtypeStruct((batch, 1280, 8, 16), jnp.float32)
+    x = shapes(batch, 1280, 8, 16)
     stored = jax.jit(attention).lower(x).compile().memory_analysis().temp_size_in_bytes
     assert ("pieces" in merged_rules(attention, x)) == (stored > 4 * 8 * 1280**2)
 
@@ -312,7 +312,7 @@ def test_brackets_stay_around_a_product_that_a_long_loop_makes_once():
     def fn(x, a, b, steps):
         return lax.scan(lambda x, _: (jnp.tanh(x @ (a @ b)), None), x, length=steps)[0]
 
-    x, w = (jax.ShapeDtypeStruct((rows, 1024), jnp.float32) for rows in (4, 1024))
+    x, w = shapes(4, 1024), shapes(1024, 1024)
     assert "regroup" in merged_rules(lambda *args: fn(*args, 2), x, w, w)
     assert "regroup" not in merged_rules(lambda *args: fn(*args, 500), x, w, w)
 
@@ -322,5 +322,5 @@ def test_a_prime_number_of_tokens_is_not_cut_into_single_rows(tokens, is_cut):
     def attention(x):
         return jnp.einsum("hqk,hkd->hqd", nn.relu(jnp.einsum("hqd,hkd->hqk", x, x)), x)
 
-    x = jax.ShapeDtypeStruct((4, tokens, 16), jnp.float32)
+    x = shapes(4, tokens, 16)
     assert ("pieces" in merged_rules(attention, x)) == is_cut

@@ -63,8 +63,9 @@ def test_the_manuals_rule_works_with_its_example(with_rule):
     module = from_the_manual(0)
     fn, shapes = module["example_mirrored"](256, 512)
     fused = with_rule(*module["OPERATIONS"], match=module["match"])(fn)
-    assert rules_used(fused, *random(*shapes)) == {"new"}
-    assert_same(fused(*random(*shapes)), fn(*random(*shapes)))
+    args = random(*shapes)
+    assert rules_used(fused, *args) == {"new"}
+    assert_same(fused(*args), fn(*args))
 
 
 def backwards(x, w):
