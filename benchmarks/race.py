@@ -27,11 +27,14 @@ from benchmarks.variants import Variant
 
 # Of a result's largest entry, by the narrowest float that goes in or comes out.
 TOLERANCE = {"bfloat16": 6e-2, "float16": 1e-2}
+# A GPU rounds the operands of a float32 product to as many digits as float16 has.
+ON_A_GPU = TOLERANCE | {"float32": TOLERANCE["float16"]}
 MOST_ROUNDS, RUN_SECONDS = 12, 0.25
 
 
 def check(name: str, variant: Variant, expected: list[Any], args: Any) -> None:
-    share = max(TOLERANCE.get(x.dtype.name, 1e-3) for x in jax.tree.leaves((expected, args)))
+    tolerance = ON_A_GPU if jax.default_backend() == "gpu" else TOLERANCE
+    share = max(tolerance.get(x.dtype.name, 1e-3) for x in jax.tree.leaves((expected, args)))
     wide = [leaf.astype(np.float64) for leaf in expected]
     sizes = [np.abs(leaf[np.isfinite(leaf)]).max(initial=0) for leaf in wide]
     got = jax.tree.leaves(variant.as_jax(variant.call()))

@@ -1,4 +1,5 @@
 """by_hand; the policies always, auto and measure; packed (inference only);
+unraced: "auto" without its race on a GPU;
 lean: `jax.jit` with the compiler option that schedules for low memory;
 read: the time to read the weights once; no_RULE: "auto" without a rule, or `ablate` for each;
 the peers enzyme, torch and relax; on a GPU, XLA's DotMerger merger_off and merger_raised."""
@@ -26,6 +27,7 @@ LEAN = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 NAMES = [
     "by_hand",
     *POLICIES,
+    "unraced",
     "packed",
     "read",
     "lean",
@@ -65,6 +67,8 @@ def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
         yield compiled(work.step, work.args, xla_cpu_scheduler_type=LEAN)
     elif name in POLICIES:
         yield compiled(jaxfuse.combine_parallel(work.step, policy=name), work.args)
+    elif name == "unraced":
+        yield compiled(jaxfuse.combine_parallel(work.step, time_budget=0), work.args)
     elif name in ABLATIONS:
         fused = jaxfuse.combine_parallel(work.step, without=name.removeprefix("no_"))
         yield compiled(fused, work.args)
