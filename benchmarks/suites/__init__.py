@@ -15,6 +15,7 @@ from benchmarks.suites import (
     losses,
     more,
     narrow,
+    scientific_tutorials,
     sinks,
     traps,
     tutorials,
@@ -24,6 +25,7 @@ from benchmarks.suites import (
 SUITES = {
     "field": field.FIELD,
     "tutorials": tutorials.TUTORIALS,
+    "scientific_tutorials": scientific_tutorials.SCIENTIFIC_TUTORIALS,
     "unseen": unseen.UNSEEN,
     "libraries": libraries.LIBRARIES,
     "held_out": held_out.HELD_OUT,
