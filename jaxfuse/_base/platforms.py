@@ -34,6 +34,11 @@ class Work:
     # Words of random bits: from JAX's loop over the rounds, and with the rounds written out.
     looped_words: float = 0
     hashed_words: float = 0
+    # The kernels of a loop's body that is not one kernel, and its calls to LAPACK or for a dot.
+    kernels: float = 0
+    library_calls: float = 0
+    # The entries of small matrices that LAPACK factorises, one matrix at a time.
+    factored: float = 0
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
@@ -100,6 +105,8 @@ class Cpu(Platform):
     turned_bfloat16_rows: int = 16
     # YNNPACK takes a convolution only if it has more channels or filters than this.
     library_channels: int = 16
+    # YNNPACK takes a reduction from this many entries.
+    library_entries: int = 4096
 
 
 CPU = Cpu(
@@ -121,6 +128,9 @@ CPU = Cpu(
         scattered_entries=3.5e-9,
         looped_words=2.5e-9,
         hashed_words=6e-10,
+        kernels=4e-8,
+        library_calls=3.5e-7,
+        factored=6e-9,
     ),
     margin=1.2,
     block_bytes=4 * 2**20,

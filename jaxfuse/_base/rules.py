@@ -32,10 +32,13 @@ class Rule(NamedTuple):
 
 
 _MOVED, _STORED = "work moved out of loops", "fewer values stored in loops"
+_SMALL, _LANES = "small matrices written out", "long axes moved last"
 # The rules run in this order.
 TABLE = (
     Rule("recompute", "loops.recompute", _STORED, "first"),
     Rule("loops", "loops.in_step", "loops joined", "first", is_merge=True),
+    Rule("small", "cpu.small.in_loops", _SMALL, "instead"),
+    Rule("lanes", "cpu.small.in_loops", _LANES, "instead"),
     Rule("unstack", "loops.unstack", "layers unrolled", "instead"),
     Rule("unroll", "cpu.unroll", "loops unrolled", "instead"),
     Rule("blocks", "loops.blocks", "loops cut into blocks", "instead", builds_on=("hoist",)),
@@ -58,6 +61,8 @@ TABLE = (
     Rule("recompute", "loops.recompute_parts", _STORED, "after"),
     Rule("hoist", "loops.hoist_constants", _MOVED, "after", is_merge=True),
     Rule("slices", "cpu.slices", "layers read in turn", "after"),
+    Rule("small", "cpu.small.in_graphs", _SMALL),
+    Rule("lanes", "cpu.small.in_graphs", _LANES),
     Rule("layout", "cpu.orient", "dots turned round", packs=True),
     Rule("turn", "cpu.orient", _MOVED),
     Rule("swap", "cpu.orient", "dots turned round"),

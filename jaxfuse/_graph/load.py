@@ -12,11 +12,12 @@ from jaxfuse._base.compat import Atom, Jaxpr, name_of, xla_cpu
 from jaxfuse._base.options import Options
 from jaxfuse._base.platforms import CPU
 from jaxfuse._base.scopes import UNPACKING_SCOPE
+from jaxfuse._graph import libraries
 from jaxfuse._graph.builder import Builder, entries
 from jaxfuse._graph.contraction import Contraction, Operand, swapped_order
-from jaxfuse._graph.graph import Fact, Graph, Refusal, within
+from jaxfuse._graph.graph import Fact, Graph, Refusal, unscoped, within
 from jaxfuse._graph.pinning import crop_first, keep_exact
-from jaxfuse._graph.primitives import CONTRACTIONS, ELEMENTWISE, IDENTITIES, VIEWS
+from jaxfuse._graph.primitives import CONTRACTIONS, ELEMENTWISE, FACTORISATIONS, IDENTITIES, VIEWS
 from jaxfuse._graph.weights import is_turned_before_the_loop, way_back
 
 OUR_CALL, DERIVED_CALL = "combine_parallel", "combine_parallel_derived"
@@ -34,6 +35,7 @@ class Loader:
     options: Options
     # Whether the platform multiplies float32 matrices in a narrower type.
     rounds_matrices: bool = False
+    opens_every_call: bool = False
 
     def load(self, jaxpr: Jaxpr, facts: Sequence[Fact], mesh: Mapping[str, int] | None) -> Graph:
         graph = Graph(jaxpr, mesh)
@@ -46,6 +48,14 @@ class Loader:
         graph = Graph(jaxpr)
         inputs = [graph.declare(var, Fact()) for var in compat.opened(jaxpr).invars]
         graph.set_outputs(self._copy(graph, jaxpr, inputs, None))
+        return graph
+
+    def afresh(self, jaxpr: Jaxpr, call: JaxprEqn) -> Graph:
+        """The same with variables of its own, for a body that may be called elsewhere too."""
+        graph = Graph(jaxpr)
+        inputs = [graph.new_input(var.aval, Fact()) for var in compat.opened(jaxpr).invars]
+        graph.set_outputs(self._copy(graph, jaxpr, inputs, unscoped(call)))
+        graph.settle()
         return graph
 
     def fill(self, graph: Graph, jaxpr: Jaxpr, inputs: Sequence[Atom]) -> None:
@@ -74,7 +84,7 @@ class Loader:
             elif undone := _undo_unpacking(graph, copy):
                 results, graph.changed = undone, True
             elif eqn not in kept_whole and (inner := self._inlinable(eqn)) is not None:
-                results = self._copy(graph, inner, operands[name_of(eqn) == "cond" :], copy)
+                results = self._copy(graph, inner, _passed(eqn, operands), copy)
             else:
                 crop_first(graph, copy)
                 if self.rounds_matrices:
@@ -103,6 +113,10 @@ class Loader:
         elif name == "cond" and params.get("branches_platforms") == (("mosaic",), None):
             # `jnp.diagonal` branches by platform. The other branch is for Pallas, which we skip.
             body = params["branches"][-1]
+        elif name == "custom_linear_solve":
+            body = params["jaxprs"].solve
+        elif (own := libraries.body_of(eqn)) is not None:
+            body = own
         elif (ours := self.body_if_ours(eqn)) is not None:
             body = ours
         elif name == "remat2" and not (params["differentiated"] and params["prevent_cse"]):
@@ -120,7 +134,8 @@ class Loader:
         jits = [eqn for eqn in eqns if name_of(eqn) == "jit"]
         calls = Counter(eqn.params["jaxpr"] for eqn in jits)
         large = {b for b, count in calls.items() if count > 1 and len(b.eqns) > SMALL_BODY}
-        if not large:
+        large = {body for body in large if not compat.contains(body, _is_a_factorisation)}
+        if self.opens_every_call or not large:
             return set()
         exposed = {body: _inputs_of_dots(body) for body in large}
         operands = {
@@ -133,6 +148,19 @@ class Loader:
         return {
             eqn for eqn, own in operands.items() if all(uses[x] == 1 for x in own) and not own & cut
         }
+
+
+def _passed(call: JaxprEqn, operands: Sequence[Atom]) -> Sequence[Atom]:
+    """The operands that its body gets."""
+    if name_of(call) != "custom_linear_solve":
+        return operands[name_of(call) == "cond" :]
+    counts = call.params["const_lengths"]
+    start = counts.matvec + counts.vecmat
+    return [*operands[start : start + counts.solve], *operands[sum(counts) :]]
+
+
+def _is_a_factorisation(eqn: JaxprEqn) -> bool:
+    return name_of(eqn) in FACTORISATIONS
 
 
 def is_unpacking(eqn: JaxprEqn) -> bool:

@@ -31,6 +31,9 @@ REDUCTIONS = frozenset(
 JOINS = frozenset({"concatenate", "stack"})
 CUTS = frozenset({"split", "unstack"})
 VIEWS = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})
+CUMULATIVE = frozenset({"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"})
+SCATTERS = frozenset({"scatter", *(f"scatter-{x}" for x in ("add", "sub", "mul", "min", "max"))})
+FACTORISATIONS = frozenset({"cholesky", "lu", "lu_pivots_to_permutation", "qr", "triangular_solve"})
 INDEXING = frozenset({"slice", "dynamic_slice", "gather", "pad", "rev", "iota"})
 
 # These only steer derivatives, and every derivative is taken before the rewrite.

@@ -10,7 +10,7 @@ _ONLY_IN_TABLES = {
     *("pvary", "shard_map", "closed_call", "eval_jaxpr", "xla_metadata_value"),
     *("layout_constraint", "relayout"),
 }
-_exported = [x for module in (lax, primitives) for x in vars(module).values()]
+_exported = [x for module in (lax, lax.linalg, primitives) for x in vars(module).values()]
 _in_tables = {p.name: p for p in [*ad.primitive_jvps, *pe.dce_rules][::-1]}
 NAMES: dict[Primitive, str] = {
     primitive: primitive.name

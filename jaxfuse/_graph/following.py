@@ -1,0 +1,138 @@
+"""Follow an axis through the dataflow: through each equation, and in and out of bodies."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base import compat
+from jaxfuse._base.compat import Atom, Shape, name_of
+from jaxfuse._base.options import Options
+from jaxfuse._graph.bodies import LOOPS, bodies_of
+from jaxfuse._graph.builder import shape
+from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.load import Loader
+from jaxfuse._graph.loop import steps_of
+from jaxfuse._graph.primitives import CUMULATIVE, ELEMENTWISE, FACTORISATIONS, SCATTERS
+from jaxfuse._graph.sharding import Labels, axis_labels
+
+# Their operands and results all start with the same axes, and treat each entry of those alone.
+_LEADING = ("random_bits", "random_split", "random_fold_in", "random_seed", "bitcast_convert_type")
+_LEADING += ("random_wrap", "random_unwrap", "random_clone")
+
+
+def values_of(eqn: JaxprEqn) -> list[Atom]:
+    return [*eqn.invars, *eqn.outvars]
+
+
+def matrices_of(factorisation: JaxprEqn) -> tuple[Shape, Shape]:
+    """The sizes of its batch, and of each matrix."""
+    sizes, order = shape(factorisation.invars[0]), factorisation.params.get("permutation_size")
+    return (sizes[:-2], sizes[-2:]) if order is None else (sizes[:-1], (order, sizes[-1]))
+
+
+def passing_axes(graph: Graph, eqn: JaxprEqn) -> Labels | None:
+    """A label for each axis of each value, or None for an axis along which entries are moved.
+
+    Where labels are equal, an entry of a result needs only the same entry of an operand. A label
+    that no result has is reduced. An axis of size 1 may stand for a longer one with its label.
+    """
+    name, params, shapes = name_of(eqn), eqn.params, list(map(shape, values_of(eqn)))
+    whole = [range(len(sizes)) for sizes in shapes]
+    if name in ELEMENTWISE or name in ("iota", "threefry2x32", "stop_gradient"):
+        return list(whole)
+    if name in ("broadcast_in_dim", "dot_general"):
+        return axis_labels(graph, eqn)
+    if name == "gather" or name in SCATTERS:
+        labels = _indexed(params["dimension_numbers"], shapes)
+    elif name in FACTORISATIONS:
+        labels = _without(whole, range(len(matrices_of(eqn)[0]), max(map(len, shapes))))
+    elif name in _LEADING:
+        labels = _without(whole, range(min(map(len, shapes)), max(map(len, shapes))))
+    elif name in CUMULATIVE or name == "sort":
+        labels = _without(whole, [params.get("axis", params.get("dimension"))])
+    elif (labels := axis_labels(graph, eqn)) is None or name.startswith(("conv", "reduce_window")):
+        return None
+    elif name in ("rev", "pad"):
+        padded = [axis for axis, edges in enumerate(params.get("padding_config", ())) if any(edges)]
+        labels = _without(labels, params.get("dimensions", padded))
+    sizes: dict[Hashable, Any] = {}
+    pairs = (pair for own in zip(labels, shapes) for pair in zip(*own))
+    return _without(labels, {x for x, size in pairs if sizes.setdefault(x, size) != size})
+
+
+def _without(labels: Sequence[Sequence[Hashable]], dropped: Any) -> Labels:
+    return [[None if label in dropped else label for label in own] for own in labels]
+
+
+def _indexed(numbers: Any, shapes: Sequence[Shape]) -> Labels:
+    """A gather's result and a scatter's updates both hold a window of the table for each index."""
+    window, collapsed, looked_up, table_batch, index_batch = numbers
+    table, indices, windows = shapes[:3]
+    own: list[Hashable] = [None if a in looked_up else ("table", a) for a in range(len(table))]
+    for axis, index_axis in zip(table_batch, index_batch):
+        own[axis] = index_axis
+    kept = (x for a, x in enumerate(own) if a not in (*collapsed, *table_batch))
+    index_axes = iter(range(len(indices)))
+    cut = [next(kept if axis in window else index_axes) for axis in range(len(windows))]
+    return [own, [*range(len(indices) - 1), None], cut, *[own] * (len(shapes) - 3)]
+
+
+class Nest:
+    """Some equations of a graph, with a copy of each body in them, at any depth."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        eqns: Sequence[JaxprEqn],
+        options: Options | None = None,
+        prepared: Callable[[JaxprEqn], JaxprEqn] = lambda eqn: eqn,
+    ) -> None:
+        """Without `options`, no body is opened. An equation with bodies is `prepared` first."""
+        self._loader = options and Loader(options, opens_every_call=True)
+        self._prepared = prepared
+        self.bodies: dict[JaxprEqn, list[Graph]] = {}
+        # For each equation: its graph, and how often it runs when the outermost ones run once.
+        self.home: dict[JaxprEqn, Graph] = {}
+        self.runs: dict[JaxprEqn, float] = {}
+        # The body that each value belongs to.
+        self.owner: dict[Var, Graph] = {}
+        for eqn in eqns:
+            graph.refresh(eqn)
+        self.graph, self.eqns = graph, list(map(prepared, eqns))
+        self._open(graph, self.eqns, 1)
+
+    def _open(self, graph: Graph, eqns: Sequence[JaxprEqn], runs: float) -> None:
+        for eqn in eqns:
+            self.home[eqn], self.runs[eqn] = graph, runs
+            name = name_of(eqn)
+            has_refs = any(map(compat.is_state, eqn.effects))
+            if not self._loader or name not in (*LOOPS, "cond", "remat2") or has_refs:
+                continue
+            if (new := self._prepared(eqn)) is not eqn:
+                graph.substitute(eqn, new.invars, **new.params)
+                graph.settle()
+            self.bodies[eqn] = bodies = [self._loader.afresh(x.jaxpr, eqn) for x in bodies_of(eqn)]
+            times = steps_of(eqn) if name in LOOPS else 1 / len(bodies)
+            for body in bodies:
+                self.owner.update(dict.fromkeys([*body.inputs, *body.definition], body))
+                self._open(body, body.eqns, runs * times)
+
+    def links(self, eqn: JaxprEqn) -> Iterator[list[Atom]]:
+        """For each array that enters or leaves its bodies, the values that stand for it.
+
+        The first is outside, and may hold the array of every step.
+        """
+        graphs, bodies = self.bodies[eqn], bodies_of(eqn)
+        entering: list[list[Atom]] = [[x] for x in eqn.invars]
+        for graph, body in zip(graphs, bodies):
+            for inner, index in zip(graph.inputs, body.operands):
+                entering[index].append(inner)
+        last = bodies[-1]
+        carried = [index for index, how in zip(last.operands, last.passing) if how == "carried"]
+        for place, result in enumerate(eqn.outvars):
+            made = [x.outputs[place] for x in (graphs[-1:] if name_of(eqn) in LOOPS else graphs)]
+            if place < len(carried):
+                entering[carried[place]] += [result, *made]
+            else:
+                yield [result, *made]
+        yield from entering

@@ -1,0 +1,1 @@
+"""Small matrices, short axes and loops of tiny steps."""

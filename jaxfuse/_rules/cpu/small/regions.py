@@ -1,0 +1,132 @@
+"""Find the regions in which a long axis could lie last, with small operations written out.
+
+A value's lane is its last long axis. An equation that passes that axis on joins its values into one
+region, and so does a loop or a branch that hands a value to its body.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.platforms import CPU
+from jaxfuse._graph import forms
+from jaxfuse._graph.builder import entries, is_on_device, shape
+from jaxfuse._graph.following import Nest, passing_axes, values_of
+from jaxfuse._graph.graph import Graph, explicit_spec
+from jaxfuse._graph.primitives import FACTORISATIONS, SCATTERS
+from jaxfuse._graph.relabelling import REORDERABLE
+from jaxfuse._rules.cpu.small.writing import Writing, way_to_write
+
+
+class Step(NamedTuple):
+    """What becomes of one equation."""
+
+    # For each operand and each result, the axis that goes last, if any.
+    lanes: Sequence[int | None]
+    writing: Writing | None
+
+
+@dataclass(eq=False)
+class Region:
+    steps: dict[JaxprEqn, Step] = field(default_factory=dict)
+    # The values whose lane is not last as written, and those of them that bodies hand on.
+    values: dict[Var, None] = field(default_factory=dict)
+    linked: set[Var] = field(default_factory=set)
+
+
+def regions_of(nest: Nest) -> list[Region]:
+    leaders: dict[object, object] = {}
+
+    def leader(item: object) -> object:
+        while (above := leaders.setdefault(item, item)) is not item:
+            leaders[item], item = leaders[above], above
+        return item
+
+    def join(items: Iterable[object]) -> None:
+        first, *others = map(leader, items)
+        leaders.update(dict.fromkeys(others, first))
+
+    steps: dict[JaxprEqn, Step] = {}
+    linked: set[Var] = set()
+    for eqn, graph in nest.home.items():
+        if eqn in nest.bodies:
+            for own in filter(None, map(_moved_ends, nest.links(eqn))):
+                join(own)
+                linked.update(own)
+        elif step := _step(graph, eqn):
+            steps[eqn] = step
+            join([eqn, *(x for x, a in zip(values_of(eqn), step.lanes) if is_moved(x, a))])
+    found: dict[object, Region] = {}
+    for item in list(leaders):
+        region = found.setdefault(leader(item), Region())
+        if isinstance(item, JaxprEqn):
+            region.steps[item] = steps[item]
+        elif isinstance(item, Var):
+            region.values[item] = None
+            region.linked.update({item} & linked)
+    return [region for region in found.values() if region.steps]
+
+
+def lane_of(value: Atom) -> int | None:
+    sizes = shape(value)
+    return next((a for a in reversed(range(len(sizes))) if sizes[a] >= CPU.lanes), None)
+
+
+def is_moved(value: Atom, axis: int | None) -> bool:
+    """Whether it takes a copy to put this axis last."""
+    return axis is not None and shape(value)[axis] > 1 < max(shape(value)[axis + 1 :], default=1)
+
+
+def is_on_one_device(values: Iterable[Atom]) -> bool:
+    return not any(
+        not is_on_device(x)
+        or any(explicit_spec(x))
+        or not all(isinstance(size, int) for size in shape(x))
+        or (hasattr(aval(x), "manual_axis_type") and aval(x).manual_axis_type.varying)
+        for x in values
+    )
+
+
+def _moved_ends(ends: Sequence[Atom]) -> list[Var]:
+    inner = ends[-1]
+    is_wanted = len(ends) > 1 and is_moved(inner, lane_of(inner)) and _has_a_plain_type(inner)
+    return [x for x in ends if is_wanted and isinstance(x, Var)]
+
+
+def _step(graph: Graph, eqn: JaxprEqn) -> Step | None:
+    name, values = name_of(eqn), values_of(eqn)
+    is_small = name in FACTORISATIONS or name == "dot_general"
+    may_be_written = is_small or name.startswith("reduce_")
+    if not (name in REORDERABLE or is_small) or name in ("iota", "stop_gradient"):
+        return None
+    if not (may_be_written or any(is_moved(x, lane_of(x)) for x in values)):
+        return None
+    if not all(map(_has_a_plain_type, values)) or eqn.params.get("dimensions", ()) and name == "reshape":
+        return None
+    if (labels := passing_axes(graph, eqn)) is None or (is_small and not forms.can_replace(graph, eqn)):
+        return None
+    writing = way_to_write(eqn, labels)
+    labels = writing.names if writing else labels
+    largest, own = max(zip(values, labels), key=lambda x: (lane_of(x[0]) is not None, entries(x[0])))
+    label = None if (axis := lane_of(largest)) is None else own[axis]
+    lanes = [None if label is None or label not in own else list(own).index(label) for own in labels]
+    is_own = all(a in (None, lane_of(x)) or shape(x)[a] == 1 for x, a in zip(values, lanes))
+    # XLA would move a table's axes back, for indices that differ between the lanes.
+    is_looked_up = (name == "gather" or name in SCATTERS) and lanes[1] is not None
+    is_whole = not (name == "reshape" or name == "gather" or name in SCATTERS) or None not in lanes[::2]
+    is_whole &= name != "reshape" or None not in lanes
+    if not writing and (is_looked_up or name in FACTORISATIONS):
+        return None
+    if is_own and (is_whole or writing) and any(map(is_moved, values, lanes)):
+        return Step(lanes, writing)
+    return Step([None] * len(values), writing) if writing and may_be_written else None
+
+
+def _has_a_plain_type(value: Atom) -> bool:
+    """A narrow float would be rounded wherever it is stored, and a key has axes of its own."""
+    dtype = getattr(aval(value), "dtype", None)
+    kind = getattr(dtype, "kind", "?")
+    return kind in "biuc" or (kind == "f" and jnp.finfo(dtype).bits >= 32)
