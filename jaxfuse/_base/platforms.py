@@ -39,6 +39,9 @@ class Work:
     library_calls: float = 0
     # The entries of small matrices that LAPACK factorises, one matrix at a time.
     factored: float = 0
+    # Sines and cosines, and the entries of a concatenation that is fused.
+    sines: float = 0
+    branches: float = 0
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
@@ -131,6 +134,8 @@ CPU = Cpu(
         kernels=4e-8,
         library_calls=3.5e-7,
         factored=6e-9,
+        sines=2e-9,
+        branches=4e-10,
     ),
     margin=1.2,
     block_bytes=4 * 2**20,

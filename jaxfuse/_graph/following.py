@@ -1,15 +1,15 @@
 """Follow an axis through the dataflow: through each equation, and in and out of bodies."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Atom, Shape, name_of
+from jaxfuse._base.compat import Atom, Shape, aval, name_of
 from jaxfuse._base.options import Options
 from jaxfuse._graph.bodies import LOOPS, bodies_of
-from jaxfuse._graph.builder import shape
-from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.builder import is_on_device, shape
+from jaxfuse._graph.graph import Graph, explicit_spec
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.loop import steps_of
 from jaxfuse._graph.primitives import CUMULATIVE, ELEMENTWISE, FACTORISATIONS, SCATTERS
@@ -22,6 +22,16 @@ _LEADING += ("random_wrap", "random_unwrap", "random_clone")
 
 def values_of(eqn: JaxprEqn) -> list[Atom]:
     return [*eqn.invars, *eqn.outvars]
+
+
+def is_on_one_device(values: Iterable[Atom]) -> bool:
+    return not any(
+        not is_on_device(x)
+        or any(explicit_spec(x))
+        or not all(isinstance(size, int) for size in shape(x))
+        or (hasattr(aval(x), "manual_axis_type") and aval(x).manual_axis_type.varying)
+        for x in values
+    )
 
 
 def matrices_of(factorisation: JaxprEqn) -> tuple[Shape, Shape]:

@@ -1,4 +1,4 @@
-"""The parameters of an equation whose values have their axes in another order, or one cut to 1."""
+"""The parameters of an equation whose values have their axes in another order, or one cut short."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -59,12 +59,12 @@ def reordered(
     return operands, params
 
 
-def cut_to_one(eqn: JaxprEqn, first: int | None, last: int | None) -> dict[str, Any]:
-    """Its parameters, if this axis of its first operand and this of its result have size 1."""
+def cut_to(eqn: JaxprEqn, size: int, first: int | None, last: int | None) -> dict[str, Any]:
+    """Its parameters, if this axis of its first operand and this of its result have this size."""
     axes = dict.fromkeys(("limit_indices", "slice_sizes"), first)
     if not name_of(eqn).startswith("random_"):
         axes |= dict.fromkeys(_BY_RESULT, last)
     return {
-        key: value if (axis := axes.get(key)) is None else with_item(value, axis, 1)
+        key: value if (axis := axes.get(key)) is None else with_item(value, axis, size)
         for key, value in eqn.params.items()
     }

@@ -8,7 +8,7 @@ from jax.interpreters import partial_eval as pe
 # JAX does not export these primitives. In its tables, they come before any namesake.
 _ONLY_IN_TABLES = {
     *("pvary", "shard_map", "closed_call", "eval_jaxpr", "xla_metadata_value"),
-    *("layout_constraint", "relayout"),
+    *("layout_constraint", "relayout", "random_wrap", "random_unwrap"),
 }
 _exported = [x for module in (lax, lax.linalg, primitives) for x in vars(module).values()]
 _in_tables = {p.name: p for p in [*ad.primitive_jvps, *pe.dce_rules][::-1]}

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import numpy as np
 from jax import lax
-from jaxfuse._graph.storing import stored
 
 Array = jax.Array
 
@@ -22,11 +21,10 @@ def cholesky(a: Array) -> list[Array]:
         own = _cut(work, k, 1)
         pivot = _real(_cut(own, k))
         failures.append(lax.le(pivot, _like(pivot, 0)))
-        root = stored(lax.sqrt(pivot))
+        root = lax.sqrt(pivot)
         own = _where(_is(lax.eq, row, k), _as(root, a), _over(own, root))
         rest = lax.sub(work, lax.mul(own, _conjugate(lax.transpose(own, _swapped(a)))))
         work = _where(_is(lax.gt, column, k), rest, _where(_is(lax.eq, column, k), own, work))
-        work = work if k == len(a) - 1 else stored(work)
     # LAPACK leaves the upper triangle as it was.
     factor = _where(lax.ge(row, column), work, a)
     failure = complex(np.nan, np.nan) if _is_complex(a) else np.nan
@@ -42,16 +40,16 @@ def lu(a: Array) -> list[Array]:
         pivots.append(place)
         if k == height - 1:
             break
-        top = stored(_row_at(a, place, k))
+        top = _row_at(a, place, k)
         a = _exchanged(a, k, place, top)
         order = _exchanged(order, k, place, _row_at(order, place, k))
         # Below a pivot of zero there are only zeros, which stay.
         pivot = _cut(top, k, 1)
         inverse = lax.div(_like(a, 1), _where(_is(lax.eq, pivot, 0), _like(a, 1), pivot))
-        scales = stored(lax.mul(_cut(a, k, 1), inverse))
+        scales = lax.mul(_cut(a, k, 1), inverse)
         rest = _where(_is(lax.eq, column, k), scales, lax.sub(a, lax.mul(scales, top)))
         is_changed = lax.bitwise_and(_is(lax.gt, row, k), _is(lax.ge, column, k))
-        a, order = stored(_where(is_changed, rest, a)), stored(order)
+        a = _where(is_changed, rest, a)
     return [a, lax.squeeze(lax.concatenate(pivots, 0), [1]), lax.squeeze(order, [1])]
 
 
@@ -60,7 +58,7 @@ def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int) -> list[Ar
     order = lax.broadcasted_iota("int32", (permutation_size, *pivots.shape[1:]), 0)
     for k in range(min(len(pivots), permutation_size)):
         place = _cut(pivots, k)
-        order = stored(_exchanged(order, k, place, _row_at(order, place, 0)))
+        order = _exchanged(order, k, place, _row_at(order, place, 0))
     return [lax.squeeze(order, [1])]
 
 
@@ -82,8 +80,7 @@ def triangular_solve(
         rest = _cut(b, i, along)
         for k, x in found.items():
             rest = lax.sub(rest, lax.mul(_cut(own, k, int(not is_turned)), x))
-        rest = rest if unit_diagonal else lax.div(rest, _cut(own, i, int(not is_turned)))
-        found[i] = rest if unit_diagonal and not found else stored(rest)
+        found[i] = rest if unit_diagonal else lax.div(rest, _cut(own, i, int(not is_turned)))
     return [lax.concatenate([found[i] for i in range(len(a))], along)]
 
 
@@ -99,10 +96,10 @@ def qr(a: Array, *, full_matrices: bool, **_: object) -> list[Array]:
     for k in range(min(height - (not _is_complex(a)), width)):
         v, tau, beta = _reflection(_cut(both, k, 1), k)
         terms = (lax.mul(_conjugate(_cut(v, i)), _cut(both, i)) for i in range(k, height))
-        along = stored(lax.mul(_conjugate(tau), total(terms)))
+        along = lax.mul(_conjugate(tau), total(terms))
         rest = _where(_is(lax.eq, column, k), beta, lax.sub(both, lax.mul(v, along)))
         is_changed = lax.bitwise_and(_is(lax.ge, row, k), _is(lax.ge, column, k))
-        both = stored(_where(lax.bitwise_and(is_changed, _is(lax.ne, tau, 0)), rest, both))
+        both = _where(lax.bitwise_and(is_changed, _is(lax.ne, tau, 0)), rest, both)
     r, q = lax.split(lax.slice_in_dim(both, 0, kept), [width, height], 1)
     return [_conjugate(lax.transpose(q, _swapped(a))), _where(lax.le(*_places(r)), r, _like(a, 0))]
 
@@ -122,10 +119,10 @@ def _reflection(x: Array, k: int) -> tuple[Array, Array, Array]:
     norm = lax.mul(scale, lax.sqrt(total(lax.square(lax.div(p, scale)) for p in parts)))
     is_negative = lax.lt(lax.div(_like(zero, 1), parts[0]), zero)
     is_negative = lax.bitwise_or(is_negative, lax.lt(parts[0], zero))
-    beta = stored(_where(is_negative, norm, lax.neg(norm)))
+    beta = _where(is_negative, norm, lax.neg(norm))
     gap = lax.sub(own[0], _as(beta, x))
     v = _where(_is(lax.eq, _places(x)[0], k), _like(x, 1), lax.div(x, gap))
-    return stored(v), stored(_where(is_done, _like(x, 0), _over(lax.neg(gap), beta))), _as(beta, x)
+    return v, _where(is_done, _like(x, 0), _over(lax.neg(gap), beta)), _as(beta, x)
 
 
 def _largest_below(x: Array, k: int) -> Array:
@@ -136,7 +133,7 @@ def _largest_below(x: Array, k: int) -> Array:
     for i in range(k + 1, len(x)):
         is_larger = lax.gt(_cut(sizes, i), best)
         best, place = _where(is_larger, _cut(sizes, i), best), _where(is_larger, np.int32(i), place)
-    return place if k == len(x) - 1 else stored(place)
+    return place
 
 
 def _exchanged(x: Array, k: int, place: Array, its_row: Array) -> Array:

@@ -10,13 +10,13 @@ from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import name_of
 from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._choose.planner import Planner
-from jaxfuse._graph.following import Nest, values_of
+from jaxfuse._graph.following import Nest, is_on_one_device, values_of
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Match, Stated
 from jaxfuse._graph.primitives import FACTORISATIONS, JOINS, REDUCTIONS
 from jaxfuse._rules.cpu.small import prices
 from jaxfuse._rules.cpu.small.laying import laid_out
-from jaxfuse._rules.cpu.small.regions import Region, is_on_one_device, regions_of
+from jaxfuse._rules.cpu.small.regions import Region, regions_of
 
 OPERATIONS = FACTORISATIONS | JOINS | REDUCTIONS | {"dot_general"}
 

@@ -11,13 +11,13 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import xla_cpu
 from jaxfuse._base.platforms import Work
 from jaxfuse._choose.planner import Planner
-from jaxfuse._graph.following import Nest, values_of
+from jaxfuse._graph.following import Nest, is_on_one_device, values_of
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.match import Match, Stated
 from jaxfuse._graph.predicates import with_one_predicate
 from jaxfuse._rules.cpu.small import in_graphs, prices
 from jaxfuse._rules.cpu.small.laying import laid_out
-from jaxfuse._rules.cpu.small.regions import Region, is_on_one_device, regions_of
+from jaxfuse._rules.cpu.small.regions import Region, regions_of
 
 OPERATIONS = in_graphs.OPERATIONS
 

@@ -9,11 +9,14 @@ from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.following import Nest, passing_axes, values_of
 from jaxfuse._graph.graph import Fact, Graph, unscoped
 from jaxfuse._graph.match import Replacements
+from jaxfuse._base.platforms import CPU
+from jaxfuse._graph.primitives import ARITHMETIC, ELEMENTWISE, JOINS
+from jaxfuse._graph.rereading import FUSED, worth_storing
 from jaxfuse._graph.relabelling import Order, reordered, with_last
 from jaxfuse._graph.splice import splice_in
 from jaxfuse._graph.storing import stored_p
 from jaxfuse._rules.cpu.small.pairs import in_pairs
-from jaxfuse._rules.cpu.small.regions import Region, Step, is_moved, lane_of
+from jaxfuse._rules.cpu.small.regions import Region, Step, has_a_plain_type, is_moved, lane_of
 from jaxfuse._rules.cpu.small.writing import written_out
 
 
@@ -30,7 +33,7 @@ def laid_out(nest: Nest, regions: Sequence[Region], eqns: Sequence[JaxprEqn]) ->
         inside = set(eqns)
         ends = [x for eqn in eqns for x in eqn.outvars if not inside.issuperset(graph.users.get(x, ()))]
         results = [layer.get(x, None, graph.definition[x]) for x in ends]
-        return dict(zip(ends, in_pairs(graph, graph.added_for(results), results)))
+        return dict(zip(ends, _finished(graph, results)))
     finally:
         graph.withheld = withheld
 
@@ -137,8 +140,32 @@ class _Layer:
             layer.get(x, None if lane is None or is_a_test else lane_of(x), unscoped(eqn))
             for x, lane in zip(old.outputs, lanes)
         ]
-        graph.set_outputs(in_pairs(graph, graph.added_for(outputs), outputs))
+        graph.set_outputs(_finished(graph, outputs))
         return graph.to_jaxpr()
+
+
+def _finished(graph: Graph, results: Sequence[Atom]) -> list[Atom]:
+    """In real pairs, and with each value stored that takes longer to compute again."""
+    results = in_pairs(graph, graph.added_for(results), results)
+    eqns = graph.added_for(results)
+    operations: dict[Atom, int] = {}
+    for eqn in (eqn for eqn in eqns if name_of(eqn) in FUSED):
+        own = (name_of(eqn) in ELEMENTWISE) * (1 if name_of(eqn) in ARITHMETIC else CPU.tile)
+        own += sum(operations.get(x, 0) for x in eqn.invars if isinstance(x, Var))
+        operations.update(dict.fromkeys(eqn.outvars, min(own, CPU.lanes)))
+
+    def pays(eqn: JaxprEqn, times: float) -> bool:
+        (x, *_), name = eqn.outvars, name_of(eqn)
+        is_made = name in ELEMENTWISE - {"complex"} or name in JOINS
+        return is_made and has_a_plain_type(x) and operations[x] * (times - 1) >= CPU.tile
+
+    kept, values = worth_storing(eqns, results, pays), {}
+    for eqn in eqns:
+        values.update((x, x) for x in eqn.invars if isinstance(x, Var) and x not in values)
+        graph.replay([eqn], values)
+        for x in kept.keys() & eqn.outvars:
+            values[x] = Builder(graph, eqn).emit(stored_p, values[x])
+    return [values.get(x, x) if isinstance(x, Var) else x for x in results]
 
 
 def _type(value: Atom, lane: int | None) -> object:

@@ -13,9 +13,9 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._base.platforms import CPU
 from jaxfuse._graph import forms
-from jaxfuse._graph.builder import entries, is_on_device, shape
+from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.following import Nest, passing_axes, values_of
-from jaxfuse._graph.graph import Graph, explicit_spec
+from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import FACTORISATIONS, SCATTERS
 from jaxfuse._graph.relabelling import REORDERABLE
 from jaxfuse._rules.cpu.small.writing import Writing, way_to_write
@@ -80,19 +80,9 @@ def is_moved(value: Atom, axis: int | None) -> bool:
     return axis is not None and shape(value)[axis] > 1 < max(shape(value)[axis + 1 :], default=1)
 
 
-def is_on_one_device(values: Iterable[Atom]) -> bool:
-    return not any(
-        not is_on_device(x)
-        or any(explicit_spec(x))
-        or not all(isinstance(size, int) for size in shape(x))
-        or (hasattr(aval(x), "manual_axis_type") and aval(x).manual_axis_type.varying)
-        for x in values
-    )
-
-
 def _moved_ends(ends: Sequence[Atom]) -> list[Var]:
     inner = ends[-1]
-    is_wanted = len(ends) > 1 and is_moved(inner, lane_of(inner)) and _has_a_plain_type(inner)
+    is_wanted = len(ends) > 1 and is_moved(inner, lane_of(inner)) and has_a_plain_type(inner)
     return [x for x in ends if is_wanted and isinstance(x, Var)]
 
 
@@ -104,7 +94,7 @@ def _step(graph: Graph, eqn: JaxprEqn) -> Step | None:
         return None
     if not (may_be_written or any(is_moved(x, lane_of(x)) for x in values)):
         return None
-    if not all(map(_has_a_plain_type, values)) or eqn.params.get("dimensions", ()) and name == "reshape":
+    if not all(map(has_a_plain_type, values)) or eqn.params.get("dimensions", ()) and name == "reshape":
         return None
     if (labels := passing_axes(graph, eqn)) is None or (is_small and not forms.can_replace(graph, eqn)):
         return None
@@ -125,7 +115,7 @@ def _step(graph: Graph, eqn: JaxprEqn) -> Step | None:
     return Step([None] * len(values), writing) if writing and may_be_written else None
 
 
-def _has_a_plain_type(value: Atom) -> bool:
+def has_a_plain_type(value: Atom) -> bool:
     """A narrow float would be rounded wherever it is stored, and a key has axes of its own."""
     dtype = getattr(aval(value), "dtype", None)
     kind = getattr(dtype, "kind", "?")

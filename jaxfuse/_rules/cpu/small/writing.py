@@ -94,7 +94,7 @@ def _reduced(*factors: Named, wanted: Names, kind: str, is_short: bool) -> list[
     if is_short:
         places = itertools.product(*([range(i, i + 1) for i in range(sizes[x])] for x in summed))
         terms = (product(dict(zip(summed, place)), wanted) for place in places)
-        return [Named(stored(functools.reduce(combine, terms)), wanted)]
+        return [Named(functools.reduce(combine, terms), wanted)]
     # A long one is folded until XLA keeps it for itself, and calls no library.
     longest, names = max(summed, key=sizes.__getitem__), [*wanted, *summed]
     length = sizes[longest] // _folds(math.prod(sizes.values()))
