@@ -12,9 +12,9 @@ class Rule(NamedTuple):
     # What the command's summary calls it, if not by its name.
     words: str = ""
     # A "graph" is a function or a body, and is offered "first" before the bodies in it. A loop may
-    # get others "instead", or is offered "before" and "after" its body's turn. A rule that runs
-    # "within" others has no turn of its own.
-    turn: Literal["first", "graph", "instead", "before", "after", "within"] = "graph"
+    # get others "instead", or is offered "before" and "after" its body's turn. A body is offered
+    # "last" when nothing more can leave it. A rule that runs "within" others has no turn of its own.
+    turn: Literal["first", "graph", "instead", "before", "after", "last", "within"] = "graph"
     # Whether the user's policy can force it. Outside a loop's turns, it is a rule for groups.
     is_merge: bool = False
     # Whether `prepack` looks at it to choose how weights are stored.
@@ -73,6 +73,7 @@ TABLE = (
     Rule("tiny", "cpu.short", "short sums written out"),
     Rule("complex", "cpu.complex", "complex dots as real ones"),
     Rule("pieces", "cpu.pieces", "large values in pieces"),
+    Rule("pieces", "cpu.long_batches", "large values in pieces"),
     Rule("windows", "cpu.convolutions.choice", "faster convolutions"),
     Rule("convolution", "cpu.convolutions.choice", "faster convolutions", repairs=True),
     Rule("pooling", "cpu.pooling", "faster pooling"),
@@ -80,6 +81,7 @@ TABLE = (
     Rule("store", "cpu.store", "costly values stored"),
     Rule("threefry", "cpu.threefry", "faster random bits"),
     Rule("narrow", "cpu.narrow", "narrow weights read in place"),
+    Rule("kernel", "cpu.kernel", "tiny operations as one kernel", "last"),
 )
 WORDS = {rule.name: rule.words or rule.name for rule in TABLE}
 NAMES = tuple(WORDS)

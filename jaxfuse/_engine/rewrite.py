@@ -142,6 +142,7 @@ class _Rewriter:
         self.improve(body)
         loop.lift_added_work()
         self._run_on("after", loop)
+        self._run("last", body)
         if body.changed:
             loop.close()
 
@@ -162,6 +163,7 @@ class _Rewriter:
             return jaxpr
         start, inner = len(recorded), self._load(graph, eqn, body.jaxpr, facts, mesh)
         self.improve(inner)
+        self._run("last", inner)
         self.done[key] = inner.to_jaxpr() if inner.changed else body.jaxpr, start, len(recorded)
         return self.done[key][0]
 

@@ -64,6 +64,8 @@ class Match:
     is_unsure: bool = False
     # Whether its memory has been counted already.
     is_reserved: bool = False
+    # Whether XLA decides which of its values are held together, so that only it can count them.
+    is_counted_by_the_compiler: bool = False
     # Whether it keeps the values that another rewrite would change, so nothing can turn it down.
     is_repair: bool = False
     # If it gains nothing itself: a sentence on the rewrites that it opens the way for.

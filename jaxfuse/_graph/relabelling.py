@@ -1,4 +1,4 @@
-"""The parameters of an equation whose values have their axes in another order, or one cut short."""
+"""The parameters of an equation whose values have their axes in another order."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -57,14 +57,3 @@ def reordered(
         count = len(operands) - len(first)
         operands = [*operands[:count], *(operands[count + axis] for axis in first)]
     return operands, params
-
-
-def cut_to(eqn: JaxprEqn, size: int, first: int | None, last: int | None) -> dict[str, Any]:
-    """Its parameters, if this axis of its first operand and this of its result have this size."""
-    axes = dict.fromkeys(("limit_indices", "slice_sizes"), first)
-    if not name_of(eqn).startswith("random_"):
-        axes |= dict.fromkeys(_BY_RESULT, last)
-    return {
-        key: value if (axis := axes.get(key)) is None else with_item(value, axis, size)
-        for key, value in eqn.params.items()
-    }

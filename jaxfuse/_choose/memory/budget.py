@@ -10,7 +10,7 @@ from jaxfuse._base.compat import Atom, Dim, aval, name_of
 from jaxfuse._base.platforms import CPU, Platform
 from jaxfuse._base.reports import display
 from jaxfuse._choose.memory.lifetimes import Lifetimes, Span
-from jaxfuse._choose.memory.worst_case import WorstCase, bytes_touched, unpacked_bytes
+from jaxfuse._choose.memory.worst_case import WorstCase, bytes_stored, bytes_touched, unpacked_bytes
 from jaxfuse._choose.offer import Offer
 from jaxfuse._choose.sizes import Sizes
 from jaxfuse._graph.graph import Graph
@@ -39,6 +39,8 @@ class MemoryBudget:
         self._lifetimes, self._worst = Lifetimes(), WorstCase() if assumes_the_worst else None
         self._ledger: Ledger = {}
         self._spent: Bytes = defaultdict(float)
+        # Bytes that may or may not be held at the peak.
+        self._unplaced = 0
         # Whether a wrong guess at what XLA does could take the result past the bound.
         self.is_in_doubt = False
 
@@ -53,11 +55,14 @@ class MemoryBudget:
         """Settle the account, given every graph of a program that has changed."""
         likely = (1 if self._worst else LIKELY_ERROR) * total(self._spent, self._size)
         touched = sum(bytes_touched(graph, self._size) for graph in graphs)
-        self.is_in_doubt = max(touched, likely) > self.limit
+        self.is_in_doubt = max(touched, likely + self._unplaced) > self.limit
 
     def reserve(self, offer: Offer, saving: float | None) -> str | None:
         """Take what an offer needs, or say why not. A `saving` must pay for fresh memory."""
         if offer.match.is_reserved:
+            return None
+        if offer.match.is_counted_by_the_compiler:
+            self._unplaced += bytes_stored(offer.added)
             return None
         guessed = self._lifetimes.spans(offer)
         charged = self._worst.spans(offer, guessed) if self._worst else guessed

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._base.platforms import CPU
 from jaxfuse._choose.memory.lifetimes import Span, width_of
@@ -41,6 +41,13 @@ def bytes_touched(graph: Graph, sizes: Sizes) -> int:
             if x in touched or x in eqn.outvars:
                 largest = max(largest, size)
     return sum(touched.values()) + largest
+
+
+def bytes_stored(eqns: Sequence[JaxprEqn]) -> int:
+    """All that these are made to store, at any depth."""
+    own = (eqn.outvars[0] for eqn in eqns if name_of(eqn) == "stored")
+    inner = (body.eqns for eqn in eqns for body in jaxprs_in_params(eqn.params))
+    return sum(entries(x) * width_of(x) for x in own) + sum(map(bytes_stored, inner))
 
 
 def unpacked_bytes(graph: Graph) -> float:

@@ -22,7 +22,7 @@ from jaxfuse._graph.following import is_on_one_device, passing_axes, values_of
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Match
 from jaxfuse._graph.primitives import CUTS, ELEMENTWISE, JOINS, SCATTERS, VIEWS
-from jaxfuse._graph.relabelling import cut_to
+from jaxfuse._graph.resizing import cut_to
 
 OPERATIONS = ["slice", "split"]
 _PASSING = ELEMENTWISE | SCATTERS | {"gather", "broadcast_in_dim", "transpose"}

@@ -9,14 +9,13 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr
 from jaxfuse._graph.builder import Builder
 from jaxfuse._graph.graph import Graph, Refusal, unscoped
+from jaxfuse._graph.resizing import inputs_of
 from jaxfuse._graph.splice import can_splice, splice
 
 
 def in_a_branch(graph: Graph, eqns: Sequence[JaxprEqn], witness: Atom) -> Atom:
     """The last result of `eqns`, from a branch that waits for `witness` and is always taken."""
-    made, result = {eqn.outvars[0] for eqn in eqns}, eqns[-1].outvars[0]
-    used = (x for eqn in eqns for x in eqn.invars if isinstance(x, Var) and x not in made)
-    inputs = list(dict.fromkeys(used))
+    inputs, result = inputs_of(eqns), eqns[-1].outvars[0]
     if not can_splice(graph, [witness, *inputs, result]):
         raise Refusal("Doing it in a branch would make devices wait for each other.")
     body = compat.rebuilt(compat.opened(graph.like), inputs, [result], eqns, frozenset())

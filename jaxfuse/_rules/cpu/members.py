@@ -24,12 +24,10 @@ from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.predicates import members_of
 from jaxfuse._graph.primitives import CONTRACTIONS
-from jaxfuse._graph.relabelling import cut_to
+from jaxfuse._graph.resizing import Axes, Resizer, inputs_of
 from jaxfuse._graph.splice import splice
 
 OPERATIONS = ["scatter", "dynamic_update_slice", "scatter-add"]
-# For each value that differs between the members, the axis that they lie along.
-Axes = Mapping[Var, int]
 
 
 def match(loop: Loop, planner: Planner) -> Iterator[Match]:
@@ -58,9 +56,8 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
             alone += Work(elementwise=size * members[0] ** is_shared, kernels=members[0] / CPU.tile) * runs
 
     def replacements() -> Replacements:
-        one = Graph(compat.opened(graph.like))
-        used = list(dict.fromkeys(x for x in eqn.invars if isinstance(x, Var)))
-        body = _for_one(nest, axes, one, used, [eqn], eqn.outvars)
+        used, resizer = inputs_of([eqn]), Resizer(axes, 1, nest.bodies)
+        body = resizer.copied(compat.opened(graph.like), used, [eqn], eqn.outvars).to_jaxpr()
         settings = {"body": body, "axes": tuple(map(axes.get, used))}
         made = splice(Builder(graph, unscoped(eqn)), _in_turn, *map(graph.current, used), **settings)
         return dict(zip(eqn.outvars, made))
@@ -103,39 +100,6 @@ def _followed(nest: Nest, loop: JaxprEqn) -> Axes | None:
             return None
         pending += (other for group in neighbours.pop(item, ()) for other in group)
     return found
-
-
-def _for_one(
-    nest: Nest, axes: Axes, graph: Graph, inputs: Any, eqns: Any, outputs: Any, is_a_test: bool = False
-) -> Jaxpr:
-    """These equations, with one member along their axis."""
-
-    def typed(x: Var) -> Any:
-        return aval(x).update(shape=with_item(shape(x), axes[x], 1)) if x in axes else aval(x)
-
-    def axis_of(x: Atom) -> int | None:
-        return axes.get(x) if isinstance(x, Var) else None
-
-    values: dict[Var, Atom] = {x: graph.new_input(typed(x), Fact()) for x in inputs}
-    for eqn in eqns:
-        if eqn in nest.bodies:
-            tests = name_of(eqn) == "while" and len(members_of(eqn)) == 1 and eqn.outvars[0] in axes
-            bodies = [
-                _for_one(nest, axes, Graph(x.like), x.inputs, x.eqns, x.outputs, tests and not i)
-                for i, x in enumerate(nest.bodies[eqn])
-            ]
-            params = eqn.params | body_params(eqn, bodies)
-        else:
-            first = axis_of(eqn.invars[0]) if eqn.invars else None
-            params = cut_to(eqn, 1, first, axis_of(eqn.outvars[0]))
-        operands = [values[x] if isinstance(x, Var) else x for x in eqn.invars]
-        made = graph.add(eqn.replace(operands, [Var(typed(x)) for x in eqn.outvars], params=params))
-        values.update(zip(eqn.outvars, made))
-    results = [values[x] if isinstance(x, Var) else x for x in outputs]
-    if is_a_test:
-        results = [Builder(graph, unscoped(nest.eqns[0])).reshape(results[0], ())]
-    graph.set_outputs(results)
-    return graph.to_jaxpr()
 
 
 def _in_turn(*operands: jax.Array, body: Jaxpr, axes: tuple[int | None, ...]) -> list[jax.Array]:

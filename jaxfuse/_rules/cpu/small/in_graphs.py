@@ -35,6 +35,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         [eqn],
         [x for x in eqns if x is not eqn],
         rules=[rule_for(region)],
+        is_counted_by_the_compiler=True,
         stated=Stated(Work(seconds=before), Work(seconds=after)),
     )
 

@@ -33,7 +33,7 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     regions = [x for x in regions_of(nest) if planner.uses(in_graphs.rule_for(x))]
     seconds = {region: prices.of_region(nest, region) for region in regions}
     calls = {x for x in nest.home if x not in nest.bodies and prices.calls_a_library(x)}
-    written = {x for region in regions for x, step in region.steps.items() if step.writing}
+    written = {x for region in regions for x, step in region.steps.items() if step.writing and step.writing.is_inline}
     doubtful = set(filter(prices.may_call_a_library, written))
     may_be_one = xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL and calls <= written
 
@@ -54,5 +54,6 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
         functools.partial(laid_out, nest, best, nest.eqns),
         [eqn],
         rules=[max(map(in_graphs.rule_for, best), key="small".__eq__)],
+        is_counted_by_the_compiler=True,
         stated=Stated(*(Work(seconds=rest + time_with(own)) for own in ([], best))),
     )

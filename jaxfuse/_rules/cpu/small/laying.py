@@ -81,7 +81,7 @@ class _Layer:
         if step and step.writing:
             results = self._written(eqn, step, operands, orders)
         elif step and name_of(eqn) == "dot_general":
-            results = [self._dot(eqn, operands, orders)]
+            results = [self._dot(eqn, step, operands, orders)]
         else:
             params = eqn.params
             if step:
@@ -102,7 +102,9 @@ class _Layer:
                 if (lane := self._linked_lane(inner)) is not None:
                     lanes[index] = lane + (how == "sliced")
         for result, inner in zip(eqn.outvars, self.nest.bodies[eqn][-1].outputs):
-            lanes.append(None if lane_of(inner) is None else self._linked_lane(result))
+            lane, is_stacked = lane_of(inner), len(shape(result)) > len(shape(inner))
+            is_laid = lane is not None and is_moved(inner, lane) and result in self.linked
+            lanes.append((lane or 0) + is_stacked if is_laid else None)
         return lanes
 
     def _linked_lane(self, value: Var) -> int | None:
@@ -118,11 +120,15 @@ class _Layer:
         is_wide = any(aval(x).dtype.name.endswith(("t64", "128")) for x in operands)
         return splice_in(Builder(self.graph, eqn), written_out, operands, static, is_wide)
 
-    def _dot(self, eqn: JaxprEqn, operands: Sequence[Atom], orders: Sequence[Order]) -> Atom:
+    def _dot(self, eqn: JaxprEqn, step: Step, operands: Sequence[Atom], orders: Sequence[Order]) -> Atom:
         build, params = Builder(self.graph, eqn), reordered(eqn, operands, orders)[1]
-        result = build.emit(eqn.primitive, *operands, **params)
+        # The result ends in the free axes of the right operand.
+        sides = (1, 0) if step.lanes[1] is None else (0, 1)
+        numbers = tuple(tuple(role[side] for side in sides) for role in params["dimension_numbers"])
+        params["dimension_numbers"] = numbers
+        result = build.emit(eqn.primitive, *(operands[side] for side in sides), **params)
         old, new = (passing_axes(self.graph, x) or [] for x in (eqn, self.graph.source(result)))
-        same = {old[side][a]: x for side in (0, 1) for a, x in zip(orders[side], new[side])}
+        same = {old[side][a]: x for side, own in zip(sides, new) for a, x in zip(orders[side], own)}
         return build.transpose(result, [new[2].index(same[old[2][axis]]) for axis in orders[2]])
 
     def _body(self, old: Graph, eqn: JaxprEqn, lanes: Sequence[int | None]) -> Jaxpr:

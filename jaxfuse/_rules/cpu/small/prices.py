@@ -64,7 +64,7 @@ def of_region(nest: Nest, region: Region) -> tuple[float, float]:
 def of_launches(nest: Nest, steps: Mapping[JaxprEqn, Step]) -> float:
     """What the kernels take to start, with these steps taken, unless the loop is one kernel."""
     return PRICES.kernels * sum(
-        runs * (writing.kernels if eqn in steps and (writing := steps[eqn].writing) else _kernels(eqn))
+        runs * (writing.kernels if eqn in steps and (writing := steps[eqn].writing) else kernels_of(eqn))
         for eqn, runs in nest.runs.items()
     )
 
@@ -74,7 +74,7 @@ def of_the_rest(nest: Nest, eqns: Iterable[JaxprEqn]) -> float:
     return sum(nest.runs[eqn] * _as_written(eqn, Step((), None)) for eqn in plain)
 
 
-def _kernels(eqn: JaxprEqn) -> float:
+def kernels_of(eqn: JaxprEqn) -> float:
     """XLA fuses a few light operations into each."""
     return 1 / CPU.tile if name_of(eqn) in LIGHT - JOINS - REDUCTIONS else 1
 
@@ -94,8 +94,9 @@ def _as_written(eqn: JaxprEqn, step: Step) -> float:
             return call * count
         if not call or min(columns, depth) < CPU.tile:
             return call + PRICES.fused_products * dot.multiplications
-        return call + PRICES.multiplications * dot.multiplications
-    if not is_across or _is_flat(eqn):
+        filled = max(1, CPU.panel / columns) if is_across else 1
+        return call + PRICES.multiplications * dot.multiplications * filled
+    if not is_across or _is_flat(eqn) or min(max((1, *shape(x)[-1:])) for x in values_of(eqn)[-2:] if shape(x)) >= CPU.lanes:
         return _arithmetic(eqn)
     is_in_runs = name in (*REDUCTIONS, *JOINS, "gather", "argmax", "argmin")
     runs = size / max(1, *(x[-1] for x in map(shape, values_of(eqn)) if x and x[-1] < CPU.lanes))
@@ -103,6 +104,8 @@ def _as_written(eqn: JaxprEqn, step: Step) -> float:
 
 
 def _laid_out(eqn: JaxprEqn, step: Step) -> float:
+    if not step.writing and name_of(eqn) == "dot_general":
+        return PRICES.library_calls + PRICES.multiplications * Contraction.of(eqn).multiplications * 1
     if not step.writing:
         return _as_written(eqn, Step((), None))
     results = eqn.outvars[0]

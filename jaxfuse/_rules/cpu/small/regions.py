@@ -72,7 +72,9 @@ def regions_of(nest: Nest) -> list[Region]:
 
 def lane_of(value: Atom) -> int | None:
     sizes = shape(value)
-    return next((a for a in reversed(range(len(sizes))) if sizes[a] >= CPU.lanes), None)
+    # Beside a far longer axis, one that leaves a dot's panel partly empty is short too.
+    least = CPU.panel if max(sizes, default=0) >= CPU.panel * CPU.lanes else CPU.lanes
+    return next((a for a in reversed(range(len(sizes))) if sizes[a] >= least), None)
 
 
 def is_moved(value: Atom, axis: int | None) -> bool:
@@ -108,7 +110,8 @@ def _step(graph: Graph, eqn: JaxprEqn) -> Step | None:
     is_looked_up = (name == "gather" or name in SCATTERS) and lanes[1] is not None
     is_whole = not (name == "reshape" or name == "gather" or name in SCATTERS) or None not in lanes[::2]
     is_whole &= name != "reshape" or None not in lanes
-    if not writing and (is_looked_up or name in FACTORISATIONS):
+    is_in_a_batch = name == "dot_general" and None not in lanes
+    if not writing and (is_looked_up or is_in_a_batch or name in FACTORISATIONS):
         return None
     if is_own and (is_whole or writing) and any(map(is_moved, values, lanes)):
         return Step(lanes, writing)

@@ -39,6 +39,8 @@ class Writing(NamedTuple):
     # The operations on single entries, and the kernels, that it takes.
     arithmetic: float
     kernels: int
+    # Whether XLA then calls no library for it.
+    is_inline: bool = True
 
 
 def way_to_write(eqn: JaxprEqn, labels: Labels) -> Writing | None:
@@ -57,12 +59,21 @@ def way_to_write(eqn: JaxprEqn, labels: Labels) -> Writing | None:
         return None
     sizes = {x: n for own, value in zip(labels, values) for x, n in zip(own, shape(value))}
     size, results = math.prod(sizes.values()), entries(values[-1])
-    longest = max((n for x, n in sizes.items() if x not in labels[-1]), default=1)
-    is_short = size <= results * (CPU.tile if name == "dot_general" else CPU.lanes)
-    if not is_short and _folds(size) > min(CPU.tile, longest):
+    summed = sorted((x for x in sizes if x not in labels[-1]), key=sizes.__getitem__)
+    # The short axes are written out. A long one is folded, so that XLA calls no library for it.
+    most, parts = CPU.tile if name == "dot_general" else CPU.lanes, {}
+    for label in summed:
+        terms = math.prod(parts.values())
+        count = sizes[label] if terms * sizes[label] <= most else size // terms // CPU.library_entries + 1
+        parts[label] = count if terms * count <= most and count <= sizes[label] else 1
+    left = size // math.prod(parts.values())
+    is_inline = left == results or left < CPU.library_entries
+    # XLA would copy both operands of a dot to put its summed axes together.
+    if not (is_inline or (name == "dot_general" and results <= CPU.tile and len(summed) > 1)):
         return None
-    settings = ("kind", name.removeprefix("reduce_")), ("is_short", is_short)
-    return Writing(_reduced, settings, list(map(tuple, labels)), size, 1 if is_short else 3)
+    settings = ("kind", name.removeprefix("reduce_")), ("parts", tuple(parts.items()))
+    arithmetic, kernels = (size, 1) if left == results else (size + CPU.tile * left, 3)
+    return Writing(_reduced, settings, list(map(tuple, labels)), arithmetic, kernels, is_inline)
 
 
 def written_out(
@@ -76,40 +87,33 @@ def written_out(
     return [x.in_order(own).array for x, own in zip(results, names[len(operands) :])]
 
 
-def _reduced(*factors: Named, wanted: Names, kind: str, is_short: bool) -> list[Named]:
-    """A reduction, or the sum of a product."""
+def _reduced(
+    *factors: Named, wanted: Names, kind: str, parts: tuple[tuple[Hashable, int], ...]
+) -> list[Named]:
+    """A reduction, or the sum of a product. `parts` says how many each summed axis is cut into."""
     sizes = {x: factor.size(x) for factor in factors for x in factor.names}
-    summed, combine = [x for x in sizes if x not in wanted], _COMBINING.get(kind, lax.add)
+    combine, reduce = _COMBINING.get(kind, lax.add), getattr(lax, f"reduce_{kind}", lax.reduce_sum)
+    lengths = {label: -(-sizes[label] // count) for label, count in parts}
+    names = [*wanted, *(x for x in sizes if lengths.get(x, 1) > 1)]
 
-    def product(parts: dict[Hashable, range], names: Sequence[Hashable]) -> jax.Array:
+    def product(cuts: dict[Hashable, range]) -> jax.Array:
         def cut(x: Named) -> jax.Array:
-            for label in (label for label in parts if label in x.names):
-                x = x.taken(label, parts[label])
+            for label in (label for label in cuts if label in x.names):
+                x = x.taken(label, cuts[label])
             kept = [label for label in x.names if label in names]
             x = Named(lax.reshape(x.array, list(map(x.size, kept))), tuple(kept))
-            return x.spread(names, [len(parts.get(y, range(sizes[y]))) for y in names]).array
+            return x.spread(names, [len(cuts.get(y, range(sizes[y]))) for y in names]).array
 
         return functools.reduce(lax.mul, map(cut, factors))
 
-    if is_short:
-        places = itertools.product(*([range(i, i + 1) for i in range(sizes[x])] for x in summed))
-        terms = (product(dict(zip(summed, place)), wanted) for place in places)
-        return [Named(functools.reduce(combine, terms), wanted)]
-    # A long one is folded until XLA keeps it for itself, and calls no library.
-    longest, names = max(summed, key=sizes.__getitem__), [*wanted, *summed]
-    length = sizes[longest] // _folds(math.prod(sizes.values()))
-    cuts = [range(sizes[longest])[i : i + length] for i in range(0, sizes[longest], length)]
-    reduce = getattr(lax, f"reduce_{kind}" if kind in _COMBINING else "reduce_sum")
-    parts = (
-        functools.reduce(combine, (product({longest: cut}, names) for cut in alike))
-        for _, alike in itertools.groupby(cuts, len)
-    )
-    totals = (reduce(stored(x), range(len(wanted), len(names))) for x in parts)
+    alike: dict[tuple[int, ...], jax.Array] = {}
+    ranges = ([range(sizes[x])[i : i + n] for i in range(0, sizes[x], n)] for x, n in lengths.items())
+    for cuts in itertools.product(*ranges):
+        term = product(dict(zip(lengths, cuts)))
+        alike[term.shape] = combine(alike[term.shape], term) if term.shape in alike else term
+    axes = range(len(wanted), len(names))
+    totals = (reduce(stored(x), axes) if axes else x for x in alike.values())
     return [Named(functools.reduce(combine, totals), wanted)]
-
-
-def _folds(size: int) -> int:
-    return size // CPU.library_entries + 1
 
 
 def _lookup(eqn: JaxprEqn, labels: Labels) -> Writing | None:
