@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Shape, aval, name_of
@@ -57,6 +58,9 @@ def passing_axes(graph: Graph, eqn: JaxprEqn) -> Labels | None:
     elif name in FACTORISATIONS:
         labels = _without(whole, range(len(matrices_of(eqn)[0]), max(map(len, shapes))))
     elif name in _LEADING:
+        # Other kinds of key draw all of a batch's numbers from its first key.
+        if {str(aval(x).dtype) for x in values_of(eqn) if _is_a_key(x)} - {"key<fry>"}:
+            return None
         labels = _without(whole, range(min(map(len, shapes)), max(map(len, shapes))))
     elif name in CUMULATIVE or name == "sort":
         labels = _without(whole, [params.get("axis", params.get("dimension"))])
@@ -68,6 +72,10 @@ def passing_axes(graph: Graph, eqn: JaxprEqn) -> Labels | None:
     sizes: dict[Hashable, Any] = {}
     pairs = (pair for own in zip(labels, shapes) for pair in zip(*own))
     return _without(labels, {x for x, size in pairs if sizes.setdefault(x, size) != size})
+
+
+def _is_a_key(value: Atom) -> bool:
+    return jax.dtypes.issubdtype(aval(value).dtype, jax.dtypes.prng_key)
 
 
 def _without(labels: Sequence[Sequence[Hashable]], dropped: Any) -> Labels:
@@ -85,6 +93,15 @@ def _indexed(numbers: Any, shapes: Sequence[Shape]) -> Labels:
     index_axes = iter(range(len(indices)))
     cut = [next(kept if axis in window else index_axes) for axis in range(len(windows))]
     return [own, [*range(len(indices) - 1), None], cut, *[own] * (len(shapes) - 3)]
+
+
+def can_be_opened(graph: Graph, loop: JaxprEqn) -> bool:
+    """Whether it has no effects, and all that is in it has known sizes and lies on one device."""
+    if graph.mesh is not None or loop.effects:
+        return False
+    inside = [loop, *(eqn for body in bodies_of(loop) for eqn in compat.all_eqns(body.jaxpr))]
+    is_counted = all(isinstance(steps_of(eqn), int) for eqn in inside if name_of(eqn) in LOOPS)
+    return is_counted and all(is_on_one_device(values_of(eqn)) for eqn in inside)
 
 
 class Nest:

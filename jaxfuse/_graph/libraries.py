@@ -2,10 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, aval
@@ -13,7 +11,11 @@ from jaxfuse._base.compat import Jaxpr, aval
 # Each of these is lowered by tracing its implementation.
 _BY_MODULE = {
     "equinox._unvmap": ("unvmap_all", "unvmap_any", "unvmap_max"),
-    "equinox.internal._nontraceable": ("nontraceable", "nondifferentiable_backward", "nonbatchable"),
+    "equinox.internal._nontraceable": (
+        "nontraceable",
+        "nondifferentiable_backward",
+        "nonbatchable",
+    ),
     "equinox.internal._loop.common": ("select_if_vmap", "maybe_set"),
     "equinox.internal._primitive": ("vprim",),
     "lineax._solve": ("linear_solve",),

@@ -32,9 +32,16 @@ def with_one_predicate(eqn: JaxprEqn) -> JaxprEqn:
         return [lax.select(lax.broadcast_in_dim(mask, x.shape, axes), x, old) for x, old in pairs]
 
     types = list(map(aval, eqn.invars))
-    test = compat.trace_closed(lambda *x: lax.reduce_or(goes_on(*x), axes), types[:middle] + types[start:])
-    new = {"cond_jaxpr": compat.closed(test), "body_jaxpr": compat.closed(compat.trace_closed(step, types))}
-    return eqn.replace([*eqn.invars[:middle], *eqn.invars], params=params | new | {"body_nconsts": start})
+    test = compat.trace_closed(
+        lambda *x: lax.reduce_or(goes_on(*x), axes), types[:middle] + types[start:]
+    )
+    new = {
+        "cond_jaxpr": compat.closed(test),
+        "body_jaxpr": compat.closed(compat.trace_closed(step, types)),
+    }
+    return eqn.replace(
+        [*eqn.invars[:middle], *eqn.invars], params=params | new | {"body_nconsts": start}
+    )
 
 
 def _run(body: Any, *operands: jax.Array) -> list[jax.Array]:

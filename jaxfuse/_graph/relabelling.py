@@ -10,7 +10,9 @@ from jaxfuse._graph.primitives import CUMULATIVE, ELEMENTWISE, LIGHT, SCATTERS
 
 # For each new axis, the old one.
 Order = Sequence[int]
-REORDERABLE = LIGHT | CUMULATIVE | SCATTERS | {"dot_general", "dynamic_update_slice", "copy"}
+REORDERABLE = (
+    LIGHT - {"iota"} | CUMULATIVE | SCATTERS | {"dot_general", "dynamic_update_slice", "copy"}
+)
 REORDERABLE |= {"argmax", "argmin"}
 # Parameters with an item for each axis of the first operand, or of the result.
 _BY_OPERAND = ("start_indices", "limit_indices", "strides", "padding_config", "slice_sizes")
@@ -26,7 +28,7 @@ def reordered(
 ) -> tuple[Sequence[Atom], dict[str, Any]]:
     """Its operands and parameters. Each order moves one axis last, and they pass it together.
 
-    A dot's result has an order of its own: see `dot_order`.
+    Only a dot's result keeps the order that dots give.
     """
     name, params, first, last = name_of(eqn), dict(eqn.params), orders[0], orders[-1]
     if name in ELEMENTWISE:
@@ -52,7 +54,9 @@ def reordered(
         elif key == "dimension_numbers":
             window, *of_table, of_indices = value
             moved = (tuple(map(first.index, axes)) for axes in of_table)
-            params[key] = type(value)(tuple(sorted(map(orders[2].index, window))), *moved, of_indices)
+            params[key] = type(value)(
+                tuple(sorted(map(orders[2].index, window))), *moved, of_indices
+            )
     if name in ("dynamic_slice", "dynamic_update_slice"):
         count = len(operands) - len(first)
         operands = [*operands[:count], *(operands[count + axis] for axis in first)]

@@ -32,6 +32,12 @@ def inputs_of(eqns: Sequence[JaxprEqn]) -> list[Var]:
     return list(dict.fromkeys(used))
 
 
+def results_of(graph: Graph, eqns: Sequence[JaxprEqn]) -> list[Var]:
+    """What they make for the rest of the graph."""
+    inside = set(eqns)
+    return [x for eqn in eqns for x in eqn.outvars if not inside.issuperset(graph.users.get(x, ()))]
+
+
 class Resizer:
     def __init__(self, axes: Axes, size: int, bodies: Mapping[JaxprEqn, Sequence[Graph]]) -> None:
         self.axes, self.size, self.bodies = axes, size, bodies
@@ -51,7 +57,9 @@ class Resizer:
 
     def _params(self, eqn: JaxprEqn) -> dict[str, Any]:
         if eqn not in self.bodies:
-            ends = (x[0] if x and isinstance(x[0], Var) else None for x in (eqn.invars, eqn.outvars))
+            ends = (
+                x[0] if x and isinstance(x[0], Var) else None for x in (eqn.invars, eqn.outvars)
+            )
             return cut_to(eqn, self.size, *(x and self.axes.get(x) for x in ends))
         bodies = [self.copied(x.like, x.inputs, x.eqns, x.outputs) for x in self.bodies[eqn]]
         # With one member, a loop needs no choice between the old and the new values.
@@ -61,4 +69,6 @@ class Resizer:
 
     def _type(self, x: Var) -> Any:
         axis = self.axes.get(x)
-        return aval(x) if axis is None else aval(x).update(shape=with_item(shape(x), axis, self.size))
+        return (
+            aval(x) if axis is None else aval(x).update(shape=with_item(shape(x), axis, self.size))
+        )

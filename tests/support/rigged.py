@@ -14,9 +14,21 @@ from jaxfuse._choose.estimate import Estimator
 from jaxfuse._choose.memory.budget import MemoryBudget
 from jaxfuse._choose.policy import Answer, Policy
 from jaxfuse._rules.algebra import contract, regroup
+from jaxfuse._rules.cpu import (
+    columns,
+    long_batches,
+    narrow,
+    orient,
+    pieces,
+    short,
+    slices,
+    store,
+    unroll,
+    widening,
+)
 from jaxfuse._rules.cpu import complex as complex_rule
-from jaxfuse._rules.cpu import narrow, orient, pieces, short, slices, unroll, widening
 from jaxfuse._rules.cpu.convolutions import choice, work
+from jaxfuse._rules.cpu.small import in_graphs, in_loops
 from jaxfuse._rules.loops import blocks, last
 from jaxfuse._transform.decorating import wrappers
 
@@ -85,6 +97,11 @@ def every_rewrite_wins():
         believing(choice, least_products=200),
         believing(complex_rule, least_products=8),
         believing(contract, least_products=8),
+        believing(columns, cached_entries=1),
+        believing(in_graphs, prices=platforms.Work(waits=-math.inf)),
+        believing(store, cached_entries=1),
+        mock.patch.object(in_loops, "_gains", lambda *_: True),
+        mock.patch.multiple(long_batches, LEAST_POINTS=2),
         believing(narrow, threaded_entries=1, cache_bytes=0, tile=math.inf),
         believing(orient, cached_entries=1, threaded_entries=1, tile=2),
         believing(short, least_products=16, cached_entries=8),

@@ -40,11 +40,15 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     is_large = isinstance(source, Var) and entries(source) >= CPU.cached_entries
     if not is_large or graph.mesh is not None or graph.producer(source) is None:
         return None
+    if not is_on_one_device([source]):
+        return None
     graph.settle()
     cuts = list(dict.fromkeys(graph.users.get(source, [None])))
     if cuts[0] is not eqn or not all(x and name_of(x) in OPERATIONS for x in cuts):
         return None
-    ranges = {x: own for cut in filter(None, cuts) for x, *own in _ranges(cut) if graph.users.get(x)}
+    ranges = {
+        x: own for cut in filter(None, cuts) for x, *own in _ranges(cut) if graph.users.get(x)
+    }
     axes = {axis for axis, _ in ranges.values()}
     cutter = _Cutter(graph)
     if len(axes) != 1 or (axis := axes.pop()) is None or not cutter.is_joined(source, axis):
@@ -127,8 +131,13 @@ class _Cutter:
         sizes = shape(value)
         if len(part) == sizes[axis]:
             return value
-        starts, limits = with_item([0] * len(sizes), axis, part.start), with_item(sizes, axis, part.stop)
-        return build.emit(lax.slice_p, value, start_indices=starts, limit_indices=limits, strides=None)
+        starts, limits = (
+            with_item([0] * len(sizes), axis, part.start),
+            with_item(sizes, axis, part.stop),
+        )
+        return build.emit(
+            lax.slice_p, value, start_indices=starts, limit_indices=limits, strides=None
+        )
 
     def _parts(self, value: Atom, axis: int) -> list[tuple[Atom | None, int]] | None:
         """What is side by side in it, if it is made by joining or padding along this axis alone."""
@@ -162,10 +171,17 @@ class _Cutter:
 def _gives_zeros(eqn: JaxprEqn, are_zeros: Sequence[bool]) -> bool:
     name = name_of(eqn)
     if name == "gather":
-        fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and eqn.params["fill_value"] != 0
+        fills = (
+            eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+            and eqn.params["fill_value"] != 0
+        )
         return are_zeros[0] and not fills
     if name == "div":
-        return are_zeros[0] and isinstance(eqn.invars[1], Literal) and bool(np.all(abs(eqn.invars[1].val) > 0))
+        return (
+            are_zeros[0]
+            and isinstance(eqn.invars[1], Literal)
+            and bool(np.all(abs(eqn.invars[1].val) > 0))
+        )
     return any(are_zeros) if name in _PRODUCTS else name in _LINEAR and all(are_zeros)
 
 
@@ -204,10 +220,14 @@ def _unused_after(graph: Graph, replacements: dict[Var, Atom]) -> list[JaxprEqn]
     return list(gone)
 
 
-def example_unread_messages(edges: Any = (700, 6), width: Any = (96, 3), kinds: Any = (5, 3)) -> Any:
+def example_unread_messages(
+    edges: Any = (700, 6), width: Any = (96, 3), kinds: Any = (5, 3)
+) -> Any:
     def received(x: jax.Array, scales: jax.Array) -> jax.Array:
         messages = jnp.concatenate([x * scale[:, None] for scale in scales], 1)
-        sums = jax.ops.segment_sum(messages, 7 * jnp.arange(edges) % (edges // 2 + 1), edges // 2 + 1)
+        sums = jax.ops.segment_sum(
+            messages, 7 * jnp.arange(edges) % (edges // 2 + 1), edges // 2 + 1
+        )
         return sums[:, -width:]
 
     return received, [(edges, width), (kinds, edges)]

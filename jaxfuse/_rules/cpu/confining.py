@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr
 from jaxfuse._graph.builder import Builder

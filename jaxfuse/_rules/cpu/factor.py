@@ -50,7 +50,11 @@ def _in_one_solve(
 
 def example_shared_covariance(count: Any = (300, 5), size: Any = (24, 3)) -> Any:
     def whitened(root: jax.Array, x: jax.Array) -> jax.Array:
-        low = jnp.broadcast_to(root / size + 2 * jnp.eye(size, dtype=root.dtype), (count, size, size))
-        return lax.linalg.triangular_solve(low, x[..., None].astype(low.dtype), left_side=True, lower=True)
+        low = jnp.broadcast_to(
+            root / size + 2 * jnp.eye(size, dtype=root.dtype), (count, size, size)
+        )
+        return lax.linalg.triangular_solve(
+            low, x[..., None].astype(low.dtype), left_side=True, lower=True
+        )
 
     return whitened, [(size, size), (count, size)]

@@ -5,7 +5,7 @@ One callback, sort or call to LAPACK is enough for XLA:CPU to start each operati
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import jax
@@ -25,9 +25,9 @@ from jaxfuse._graph.following import is_on_one_device, values_of
 from jaxfuse._graph.graph import Graph, unscoped
 from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.primitives import ARITHMETIC, ELEMENTWISE, FACTORISATIONS, LIGHT
-from jaxfuse._graph.resizing import inputs_of
+from jaxfuse._graph.resizing import inputs_of, results_of
 from jaxfuse._rules.cpu.small import prices
-from jaxfuse._rules.cpu.small.regions import has_a_plain_type
+from jaxfuse._rules.cpu.small.regions import is_narrow_float
 
 OPERATIONS, NEEDS = ARITHMETIC, FACTORISATIONS | {"sort"}
 
@@ -37,12 +37,26 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         return None
     if (run := planner.once(_runs, graph).get(eqn)) is None:
         return None
+    constants = planner.once(_constants, graph)
+    run = [each for each in run if each not in constants]
     kernels = sum(map(_kernels, run))
     if kernels < CPU.tile:
         return None
-    arithmetic = Work(elementwise=sum(entries(x) for each in run if name_of(each) in ELEMENTWISE for x in each.outvars))
-    stated = Stated(arithmetic + Work(kernels=kernels), arithmetic + Work(kernels=1 + kernels / 4), 0)
-    return Match(functools.partial(_as_one, graph, run), [eqn], run, stated=stated, is_reserved=True)
+    arithmetic = Work(
+        elementwise=sum(
+            entries(x) for each in run if name_of(each) in ELEMENTWISE for x in each.outvars
+        )
+    )
+    stated = Stated(
+        arithmetic + Work(kernels=kernels), arithmetic + Work(kernels=1 + kernels / 4), 0
+    )
+    return Match(
+        functools.partial(_as_one, graph, run, constants),
+        [eqn],
+        run,
+        stated=stated,
+        is_reserved=True,
+    )
 
 
 def _runs(graph: Graph) -> dict[JaxprEqn, list[JaxprEqn]]:
@@ -69,11 +83,12 @@ def _only_calls(eqn: JaxprEqn) -> bool:
 
 
 def _is_tiny(eqn: JaxprEqn) -> bool:
-    """A kernel runs on one core, and XLA may copy what it is given."""
-    values = values_of(eqn)
-    is_plain = all(has_a_plain_type(x) or jax.dtypes.issubdtype(aval(x).dtype, jax.dtypes.prng_key) for x in values if hasattr(aval(x), "dtype"))
-    most = CPU.fused_matrix_entries if name_of(eqn) in ELEMENTWISE - {"select_n"} else CPU.library_entries
-    return is_plain and is_on_one_device(values) and max(map(entries, values), default=0) <= most
+    """A kernel runs on one core with plainer code, and XLA may copy what it is given."""
+    values, computes = values_of(eqn), name_of(eqn) in ELEMENTWISE - {"select_n"}
+    most = CPU.fused_matrix_entries if computes else CPU.library_entries
+    # A narrow float would be rounded at the kernel's border.
+    has_types = all(hasattr(aval(x), "dtype") and not is_narrow_float(x) for x in values)
+    return has_types and is_on_one_device(values) and all(entries(x) <= most for x in values)
 
 
 def _kernels(eqn: JaxprEqn) -> float:
@@ -82,21 +97,25 @@ def _kernels(eqn: JaxprEqn) -> float:
     return prices.kernels_of(eqn) + sum(sum(map(_kernels, own)) / len(branches) for own in branches)
 
 
-def _as_one(graph: Graph, run: Sequence[JaxprEqn]) -> Replacements:
-    constants: dict[JaxprEqn, None] = {}
-    for eqn in graph.eqns:
-        sources = (graph.producer(x) for x in eqn.invars if isinstance(x, Var))
-        if name_of(eqn) in LIGHT and _is_tiny(eqn) and all(x in constants for x in sources):
-            constants[eqn] = None
-    inside = {*run} - constants.keys()
-    results = [x for eqn in run for x in eqn.outvars if eqn in inside and not inside.issuperset(graph.users.get(x, ()))]
+def _constants(graph: Graph) -> set[JaxprEqn]:
+    """Each kernel gets its own copy of these, which XLA can then fold."""
+    found: set[JaxprEqn] = set()
+    for eqn in graph.of_kind(LIGHT):
+        if _is_tiny(eqn) and all(
+            graph.producer(x) in found for x in eqn.invars if isinstance(x, Var)
+        ):
+            found.add(eqn)
+    return found
+
+
+def _as_one(graph: Graph, run: Sequence[JaxprEqn], constants: Set[JaxprEqn]) -> Replacements:
     for eqn in run:
         graph.refresh(eqn)
-    # Each kernel gets its own copy of a constant, which XLA can then fold.
-    outside = {graph.producer(x) for eqn in inside for x in eqn.invars} - inside - constants.keys()
-    eqns = graph.ancestors(results, set(filter(None, outside)))
+    results = results_of(graph, run)
+    makers = {graph.producer(x) for x in inputs_of(run)} - constants
+    eqns = [eqn.replace() for eqn in graph.ancestors(results, set(filter(None, makers)))]
     used = inputs_of(eqns)
-    body = compat.rebuilt(compat.opened(graph.like), used, results, [x.replace() for x in eqns], frozenset())
+    body = compat.rebuilt(compat.opened(graph.like), used, results, eqns, frozenset())
     return dict(zip(results, Builder(graph, unscoped(run[0])).emit_all(kernel_p, used, body=body)))
 
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
-from jaxfuse._base.platforms import CPU, Work, copying
+from jaxfuse._base.platforms import Work, copying
 from jaxfuse._base.sequences import with_item
 from jaxfuse._choose.memory.budget import total
 from jaxfuse._choose.planner import Planner
@@ -25,7 +25,7 @@ from jaxfuse._graph.following import is_on_one_device, passing_axes, values_of
 from jaxfuse._graph.graph import Graph, unscoped
 from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.primitives import LIGHT
-from jaxfuse._graph.resizing import Axes, Resizer, inputs_of
+from jaxfuse._graph.resizing import Axes, Resizer, inputs_of, results_of
 from jaxfuse._graph.splice import splice
 from jaxfuse._rules import along
 from jaxfuse._rules.cpu import pieces
@@ -51,8 +51,8 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     peak = total(planner.budget.peak, planner.sizes[0])
     if peak < pieces.LEAST_BYTES / 2 or not (found := planner.once(_passes, graph).get(eqn)):
         return None
-    inside, dots = set(found.eqns), [x for x in found.eqns if name_of(x) == "dot_general"]
-    results = [x for own in found.eqns for x in own.outvars if not inside.issuperset(graph.users.get(x, ()))]
+    results = results_of(graph, found.eqns)
+    dots = [each for each in found.eqns if name_of(each) in OPERATIONS]
     # About one value is kept beside the result of each dot.
     held = min(2 * peak, 2 * sum(_bytes(x.outvars[0]) for x in dots if x.outvars[0] in found.axes))
     counts = [n for n in range(2, found.points // LEAST_POINTS + 1) if found.points % n == 0]
@@ -86,7 +86,10 @@ def _passes(graph: Graph) -> dict[JaxprEqn, Pass]:
         axes = own_axes[eqn] = _points_in(graph, eqn)
         makers = ((x, maker) for x in eqn.invars if (maker := graph.producer(x)))
         levels[eqn] = max(
-            (levels[maker] + bool(own_axes[maker] and not (x in axes and x in own_axes[maker])) for x, maker in makers),
+            (
+                levels[maker] + bool(own_axes[maker] and not (x in axes and x in own_axes[maker]))
+                for x, maker in makers
+            ),
             default=0,
         )
         if axes:
@@ -104,7 +107,12 @@ def _points_in(graph: Graph, eqn: JaxprEqn) -> Axes:
     is_known = name in (LIGHT - {"iota"}) or name in ("dot_general", "stored")
     if not (is_known and is_on_one_device(values) and all(map(has_a_plain_type, values))):
         return {}
-    long = [(i, a) for i, x in enumerate(values) for a, n in enumerate(shape(x)) if n >= 2 * LEAST_POINTS]
+    long = [
+        (i, a)
+        for i, x in enumerate(values)
+        for a, n in enumerate(shape(x))
+        if n >= 2 * LEAST_POINTS
+    ]
     if not long or (labels := passing_axes(graph, eqn)) is None:
         return {}
     label, *others = {labels[i][axis] for i, axis in long}
@@ -124,20 +132,26 @@ def _replaced(graph: Graph, found: Pass, results: Sequence[Var], count: int) -> 
     return dict(zip(results, splice(build, _in_pieces, *inputs, body=body, axes=axes, count=count)))
 
 
-def _in_pieces(*operands: jax.Array, body: Jaxpr, axes: tuple[int | None, ...], count: int) -> list[jax.Array]:
+def _in_pieces(
+    *operands: jax.Array, body: Jaxpr, axes: tuple[int | None, ...], count: int
+) -> list[jax.Array]:
     def step(_: None, index: jax.Array) -> tuple[None, list[jax.Array]]:
         def cut(x: jax.Array, axis: int) -> jax.Array:
             size = x.shape[axis] // count
             return along.window(x, index * np.int32(size), size=size, axis=axis)
 
-        return None, compat.evaluate(body, *(x if a is None else cut(x, a) for x, a in zip(operands, axes)))
+        return None, compat.evaluate(
+            body, *(x if a is None else cut(x, a) for x, a in zip(operands, axes))
+        )
 
     def whole(x: jax.Array, axis: int | None) -> jax.Array:
         if axis is None:
             return lax.reduce_sum(x, [0])
         return jnp.moveaxis(x, 0, axis).reshape(with_item(x.shape[1:], axis, -1))
 
-    return list(map(whole, lax.scan(step, None, lax.iota("int32", count))[1], axes[len(operands) :]))
+    return list(
+        map(whole, lax.scan(step, None, lax.iota("int32", count))[1], axes[len(operands) :])
+    )
 
 
 def example_collocation_points(points: Any = (40_000, 8), width: Any = (40, 3)) -> Any:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import aval, name_of
+from jaxfuse._base.compat import aval
 from jaxfuse._base.platforms import CPU, Work, copying
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder, entries, shape
@@ -38,7 +38,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         return {roll.outvars[0]: new for roll, new in zip(shifts, made)}
 
     written = Work(branches=size * len(shifts))
-    return Match(replacements, list(shifts), stated=Stated(written, copying(size) + Work(kernels=4)))
+    return Match(
+        replacements, list(shifts), stated=Stated(written, copying(size) + Work(kernels=4))
+    )
 
 
 def _rolls(graph: Graph) -> dict[JaxprEqn, tuple[Var, int, dict[JaxprEqn, int]]]:
@@ -46,16 +48,25 @@ def _rolls(graph: Graph) -> dict[JaxprEqn, tuple[Var, int, dict[JaxprEqn, int]]]
     groups: dict[tuple[Var, int], dict[JaxprEqn, int]] = defaultdict(dict)
     for eqn in graph.of_kind(OPERATIONS):
         cuts = [cut for x in eqn.invars if (cut := graph.producer(x, "slice"))]
-        if len(cuts) != 2 or len(eqn.invars) != 2 or any(x.params["strides"] and max(x.params["strides"]) > 1 for x in cuts):
+        if (
+            len(cuts) != 2
+            or len(eqn.invars) != 2
+            or any(x.params["strides"] and max(x.params["strides"]) > 1 for x in cuts)
+        ):
             continue
         (end, start), axis = cuts, eqn.params["dimension"]
         source = end.invars[0]
         if not isinstance(source, Var) or start.invars[0] is not source:
             continue
-        if shape(source) != shape(eqn.outvars[0]) or not all(isinstance(n, int) for n in shape(source)):
+        if shape(source) != shape(eqn.outvars[0]) or not all(
+            isinstance(n, int) for n in shape(source)
+        ):
             continue
         length, first = shape(source)[axis], end.params["start_indices"][axis]
-        is_a_roll = (start.params["start_indices"][axis], start.params["limit_indices"][axis]) == (0, first)
+        is_a_roll = (start.params["start_indices"][axis], start.params["limit_indices"][axis]) == (
+            0,
+            first,
+        )
         if is_a_roll and 0 < first < length:
             groups[source, axis][eqn] = first if 2 * first <= length else first - length
     return {next(iter(own)): (*key, own) for key, own in groups.items()}
@@ -74,6 +85,8 @@ def _from_one_copy(x: jax.Array, *, axis: int, shifts: tuple[int, ...]) -> list[
 
 def example_periodic_laplacian(rows: Any = (64, 6), columns: Any = (96, 5)) -> Any:
     def laplacian(u: jax.Array) -> jax.Array:
-        return jnp.roll(u, 1, 0) + jnp.roll(u, -1, 0) + jnp.roll(u, 1, 1) + jnp.roll(u, -1, 1) - 4 * u
+        return (
+            jnp.roll(u, 1, 0) + jnp.roll(u, -1, 0) + jnp.roll(u, 1, 1) + jnp.roll(u, -1, 1) - 4 * u
+        )
 
     return laplacian, [(rows, columns)]

@@ -34,4 +34,6 @@ def offers(name: str, rule: ModuleType, loop: Loop, planner: Planner) -> Iterato
             if not match.members:
                 raise TypeError("A loop rule's match must name its members: Match(form, [eqn]).")
             home = loop.outer if loop.eqn in match.members else loop.body
-            yield Offer(home, (*match.rules, name)[0], match, loop if match.leaves_the_loop else None)
+            yield Offer(
+                home, (*match.rules, name)[0], match, loop if match.leaves_the_loop else None
+            )

@@ -35,9 +35,9 @@ class Example:
         return fn, as_inputs(inputs)
 
 
-def example(name, **sizes):
-    """`name` is a rule's, or the file's if that rule has several lines in the table."""
-    (rule,) = (line for line in TABLE if name in (line.name, line.module))
+def example(*names, **sizes):
+    """`names` are a rule's, its file's, or both: whatever picks one line of the table."""
+    (rule,) = (line for line in TABLE if {line.name, line.module}.issuperset(names))
     pairs = {name: x if isinstance(x, tuple) else (x, x) for name, x in sizes.items()}
     real, small = ({name: pair[which] for name, pair in pairs.items()} for which in (0, 1))
 
@@ -495,3 +495,71 @@ def dropout(rows, columns):
         return jnp.where(jax.random.bernoulli(key, np.float32(0.8), x.shape), x, 0)
 
     return fn, [(rows, columns), KEY]
+
+
+def well_conditioned(a):
+    """With the diagonal raised, whatever the data."""
+    size = a.shape[-1]
+    return a / (1 + abs(a)) + (size + 1) * jnp.eye(size, dtype=a.dtype)
+
+
+@example("small", "cpu.small.in_graphs", count=(600, 18), size=(3, 2), columns=2)
+def many_solves(count, size, columns):
+    def solve(a, b):
+        return jnp.linalg.solve(well_conditioned(a), b)
+
+    return solve, [(count, size, size), (count, size, columns)]
+
+
+@example("small", "cpu.small.in_graphs", count=(500, 4), size=(4, 3))
+def many_gaussians(count, size):
+    def density(root, x):
+        root = well_conditioned(root)
+        low = jnp.linalg.cholesky(root @ root.mT.conj())
+        z = jax.scipy.linalg.solve_triangular(low, x[..., None], lower=True)[..., 0]
+        return (z * z).sum(1) + jnp.log(jnp.diagonal(low, 0, 1, 2)).sum(1)
+
+    return density, [(count, size, size), (count, size)]
+
+
+@example("small", "cpu.small.in_graphs", count=(400, 17), size=(3, 2))
+def many_frames(count, size):
+    return lambda a: jnp.linalg.qr(well_conditioned(a))[0], [(count, size, size)]
+
+
+@example("small", "cpu.small.in_loops", tracks=(40, 2), steps=(30, 3), states=(4, 2))
+def filtered_tracks(tracks, steps, states):
+    def follow(readings, a):
+        a, eye = well_conditioned(a) / (2 * states + 2), jnp.eye(states, dtype=a.dtype)
+
+        def step(state, reading):
+            mean, spread = state
+            slope = a * jnp.tanh(mean.real).astype(a.dtype)
+            spread = slope @ spread @ slope.T.conj() + eye
+            gain = jax.scipy.linalg.solve(spread + eye, spread, assume_a="pos")
+            mean = a @ mean + gain @ (reading - a @ mean)
+            return (mean, spread - gain @ spread), mean
+
+        return lax.scan(step, (readings[0], eye + 0 * readings[0]), readings)[1]
+
+    return jax.vmap(follow, (0, None)), [(tracks, steps, states), (states, states)]
+
+
+@example("lanes", "cpu.small.in_loops", members=(500, 18), steps=(40, 3), size=3)
+def stepped_ensemble(members, steps, size):
+    def integrate(y):
+        def step(y, _):
+            slope = jnp.concatenate([y[1:] - y[:-1], y.mean(keepdims=True).astype(y.dtype)])
+            return y + slope / 16 - y[::-1] / 32, None
+
+        return lax.scan(step, y, length=steps)[0]
+
+    return jax.vmap(integrate), [(members, size)]
+
+
+@example("lanes", "cpu.small.in_graphs", points=(20_000, 18), size=(5, 3))
+def mixture_density(points, size):
+    def density(x, weights):
+        return jax.nn.logsumexp(jax.nn.log_softmax(x, 1) + weights, 1)
+
+    return density, [(points, size), (size,)]

@@ -47,6 +47,7 @@ def rule_for(region: Region) -> str:
 
 def _regions(graph: Graph) -> tuple[Nest, dict[JaxprEqn, Region]]:
     """Each under the first of its operations that this rule is asked about."""
+    graph.settle()
     eqns = graph.eqns if graph.mesh is None else ()
     nest = Nest(graph, [eqn for eqn in eqns if is_on_one_device(values_of(eqn))])
     found = {}

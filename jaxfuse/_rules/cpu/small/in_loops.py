@@ -7,11 +7,10 @@ matrix gains little until the last such call is gone.
 import functools
 from collections.abc import Iterator, Sequence
 
-from jaxfuse._base import compat
 from jaxfuse._base.compat import xla_cpu
-from jaxfuse._base.platforms import Work
+from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._choose.planner import Planner
-from jaxfuse._graph.following import Nest, is_on_one_device, values_of
+from jaxfuse._graph.following import Nest, can_be_opened
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.match import Match, Stated
 from jaxfuse._graph.predicates import with_one_predicate
@@ -24,16 +23,18 @@ OPERATIONS = in_graphs.OPERATIONS
 
 def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     eqn, graph = loop.eqn, loop.outer
-    if graph.mesh is not None or compat.observable(eqn.effects):
-        return
-    inside = (x for each in (eqn, *compat.all_eqns(loop.body.like)) for x in values_of(each))
-    if not (isinstance(loop.steps, int) and is_on_one_device(inside)):
+    if not can_be_opened(graph, eqn):
         return
     nest = Nest(graph, [eqn], planner.options, with_one_predicate)
     regions = [x for x in regions_of(nest) if planner.uses(in_graphs.rule_for(x))]
     seconds = {region: prices.of_region(nest, region) for region in regions}
     calls = {x for x in nest.home if x not in nest.bodies and prices.calls_a_library(x)}
-    written = {x for region in regions for x, step in region.steps.items() if step.writing and step.writing.is_inline}
+    written = {
+        x
+        for region in regions
+        for x, step in region.steps.items()
+        if step.writing and step.writing.is_inline
+    }
     doubtful = set(filter(prices.may_call_a_library, written))
     may_be_one = xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL and calls <= written
 
@@ -43,7 +44,7 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
         launches = 0 if is_one else prices.of_launches(nest, steps)
         return launches + sum(own[region in chosen] for region, own in seconds.items())
 
-    gaining = [x for x, (before, after) in seconds.items() if before > planner.platform.margin * after]
+    gaining = [region for region in regions if _gains(*seconds[region])]
     plans = [gaining]
     if may_be_one and calls:
         plans.append([x for x in regions if x in gaining or not doubtful.isdisjoint(x.steps)])
@@ -57,3 +58,7 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
         is_counted_by_the_compiler=True,
         stated=Stated(*(Work(seconds=rest + time_with(own)) for own in ([], best))),
     )
+
+
+def _gains(before: float, after: float) -> bool:
+    return before > CPU.margin * after

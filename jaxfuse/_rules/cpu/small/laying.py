@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence, Set
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
+from jaxfuse._base.platforms import CPU
 from jaxfuse._graph.bodies import bodies_of, body_params
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.following import Nest, passing_axes, values_of
 from jaxfuse._graph.graph import Fact, Graph, unscoped
 from jaxfuse._graph.match import Replacements
-from jaxfuse._base.platforms import CPU
 from jaxfuse._graph.primitives import ARITHMETIC, ELEMENTWISE, JOINS
-from jaxfuse._graph.rereading import FUSED, worth_storing
 from jaxfuse._graph.relabelling import Order, reordered, with_last
+from jaxfuse._graph.rereading import FUSED, worth_storing
+from jaxfuse._graph.resizing import results_of
 from jaxfuse._graph.splice import splice_in
 from jaxfuse._graph.storing import stored_p
 from jaxfuse._rules.cpu.small.pairs import in_pairs
@@ -30,8 +31,7 @@ def laid_out(nest: Nest, regions: Sequence[Region], eqns: Sequence[JaxprEqn]) ->
         for eqn in eqns:
             graph.refresh(eqn)
             layer.add(eqn)
-        inside = set(eqns)
-        ends = [x for eqn in eqns for x in eqn.outvars if not inside.issuperset(graph.users.get(x, ()))]
+        ends = results_of(graph, eqns)
         results = [layer.get(x, None, graph.definition[x]) for x in ends]
         return dict(zip(ends, _finished(graph, results)))
     finally:
@@ -65,7 +65,9 @@ class _Layer:
             copy = build.transpose(copy, order) if crosses else build.reshape(copy, sizes)
             if crosses and lane is not None:
                 # With more than one axis, XLA would store it in the old order.
-                copy = build.reshape(build.emit(stored_p, build.reshape(copy, [entries(copy)])), sizes)
+                copy = build.reshape(
+                    build.emit(stored_p, build.reshape(copy, [entries(copy)])), sizes
+                )
             copies[lane] = copy
         return copies[lane]
 
@@ -120,7 +122,9 @@ class _Layer:
         is_wide = any(aval(x).dtype.name.endswith(("t64", "128")) for x in operands)
         return splice_in(Builder(self.graph, eqn), written_out, operands, static, is_wide)
 
-    def _dot(self, eqn: JaxprEqn, step: Step, operands: Sequence[Atom], orders: Sequence[Order]) -> Atom:
+    def _dot(
+        self, eqn: JaxprEqn, step: Step, operands: Sequence[Atom], orders: Sequence[Order]
+    ) -> Atom:
         build, params = Builder(self.graph, eqn), reordered(eqn, operands, orders)[1]
         # The result ends in the free axes of the right operand.
         sides = (1, 0) if step.lanes[1] is None else (0, 1)

@@ -43,7 +43,10 @@ def _on_parts(build: Builder, eqn: JaxprEqn, operands: Sequence[Atom]) -> list[A
         return [do(lax.complex, real, build.broadcast(zero_for(real), shape(real)))]
     if name not in _PART_BY_PART and name not in ("real", "imag", "conj", "mul", "dot_general"):
         return None
-    if name in ("mul", "dot_general") and len({aval(x).dtype for x in (*operands, *eqn.outvars)}) > 1:
+    if (
+        name in ("mul", "dot_general")
+        and len({aval(x).dtype for x in (*operands, *eqn.outvars)}) > 1
+    ):
         return None
     re, im = zip(*(_parts(build, x) if is_complex(x) else (x, x) for x in operands))
     if name in ("real", "imag"):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom, aval, name_of, xla_cpu
+from jaxfuse._base.compat import name_of, xla_cpu
 from jaxfuse._base.platforms import CPU
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction
@@ -63,10 +63,8 @@ def of_region(nest: Nest, region: Region) -> tuple[float, float]:
 
 def of_launches(nest: Nest, steps: Mapping[JaxprEqn, Step]) -> float:
     """What the kernels take to start, with these steps taken, unless the loop is one kernel."""
-    return PRICES.kernels * sum(
-        runs * (writing.kernels if eqn in steps and (writing := steps[eqn].writing) else kernels_of(eqn))
-        for eqn, runs in nest.runs.items()
-    )
+    own = {eqn: step.writing.kernels for eqn, step in steps.items() if step.writing}
+    return PRICES.kernels * sum(n * own.get(x, kernels_of(x)) for x, n in nest.runs.items())
 
 
 def of_the_rest(nest: Nest, eqns: Iterable[JaxprEqn]) -> float:
@@ -80,51 +78,59 @@ def kernels_of(eqn: JaxprEqn) -> float:
 
 
 def _as_written(eqn: JaxprEqn, step: Step) -> float:
-    name, size = name_of(eqn), _size(eqn)
-    is_across = any(map(is_moved, values_of(eqn), step.lanes))
-    call = PRICES.library_calls * (name in (*FACTORISATIONS, "dot_general") and calls_a_library(eqn))
+    name, size, values = name_of(eqn), size_of(eqn), values_of(eqn)
+    rows = [shape(x)[-1] for x, lane in zip(values, step.lanes) if is_moved(x, lane)]
     if name in FACTORISATIONS:
         count = math.prod(matrices_of(eqn)[0])
-        return call + PRICES.factored * (CPU.tile * count + entries(eqn.invars[-1]))
+        return PRICES.library_calls + PRICES.factored * (CPU.tile * count + entries(eqn.invars[-1]))
     if name == "dot_general":
-        count, rows, columns, depth = _sides(dot := Contraction.of(eqn))
-        if is_complex(dot.result):
-            return call + PRICES.complex_products * dot.multiplications + PRICES.gathered * size / 2
-        if call and count > 1 and not xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL:
-            return call * count
-        if not call or min(columns, depth) < CPU.tile:
-            return call + PRICES.fused_products * dot.multiplications
-        filled = max(1, CPU.panel / columns) if is_across else 1
-        return call + PRICES.multiplications * dot.multiplications * filled
-    if not is_across or _is_flat(eqn) or min(max((1, *shape(x)[-1:])) for x in values_of(eqn)[-2:] if shape(x)) >= CPU.lanes:
-        return _arithmetic(eqn)
-    is_in_runs = name in (*REDUCTIONS, *JOINS, "gather", "argmax", "argmin")
-    runs = size / max(1, *(x[-1] for x in map(shape, values_of(eqn)) if x and x[-1] < CPU.lanes))
-    return PRICES.fused_products * size + is_in_runs * PRICES.gathered * runs / 2
+        return _of_a_dot(Contraction.of(eqn), is_across=bool(rows))
+    if not rows or max(rows) >= CPU.lanes or _is_flat(eqn):
+        return PRICES.elementwise * size
+    # Each short row is a loop of its own.
+    has_rows = name in REDUCTIONS or name in JOINS or name in ("gather", "argmax", "argmin")
+    return PRICES.fused_products * size + has_rows * PRICES.gathered * size / max(rows) / 2
+
+
+def _of_a_dot(dot: Contraction, is_across: bool) -> float:
+    (count, _, columns, depth), products = _sides(dot), dot.multiplications
+    call = PRICES.library_calls * calls_a_library(dot.eqn)
+    if is_complex(dot.result):
+        return call + PRICES.complex_products * products + PRICES.gathered * entries(dot.result) / 2
+    if call and count > 1 and not (dot.has_a_vector or xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL):
+        return call * count + PRICES.multiplications * products
+    if not call or min(columns, depth) < CPU.tile:
+        return call + PRICES.fused_products * products
+    return call + PRICES.multiplications * products * max(1, is_across * CPU.panel / columns)
 
 
 def _laid_out(eqn: JaxprEqn, step: Step) -> float:
+    result = eqn.outvars[0]
     if not step.writing and name_of(eqn) == "dot_general":
-        return PRICES.library_calls + PRICES.multiplications * Contraction.of(eqn).multiplications * 1
+        dot = Contraction.of(eqn)
+        is_thin = min(_sides(dot)[1:]) < CPU.tile or is_complex(result)
+        return _of_a_dot(dot, False) if is_thin else PRICES.multiplications * dot.multiplications
     if not step.writing:
-        return _as_written(eqn, Step((), None))
-    results = eqn.outvars[0]
-    has_lanes = any(step.lanes) or max((1, *shape(results)[-1:])) >= CPU.tile or 0 in step.lanes
-    price = PRICES.elementwise * 2 if has_lanes else PRICES.fused_products
-    arithmetic = price * step.writing.arithmetic * (4 if is_complex(results) else 1)
-    return arithmetic + PRICES.reads * entries(results)
+        return PRICES.elementwise * size_of(eqn)
+    has_lanes = any(x is not None for x in step.lanes) or max((1, *shape(result)[-1:])) >= CPU.tile
+    price = 2 * PRICES.elementwise if has_lanes else PRICES.fused_products
+    arithmetic = step.writing.arithmetic * (4 if is_complex(result) else 1)
+    return price * arithmetic + PRICES.reads * entries(result)
 
 
 def _crossing(nest: Nest, region: Region, value: Var) -> float:
     """A value is transposed once if it is made on one side of the border, and used on the other."""
     graph = nest.owner.get(value, nest.graph)
     maker, users = graph.producer(value), graph.users.get(value, ())
-    is_linked = value in region.linked
 
     def is_inside(eqn: JaxprEqn | None) -> bool:
-        return eqn in region.steps or (is_linked and (eqn in nest.bodies if eqn else graph is not nest.graph))
+        """None stands for an input or an output of the value's graph."""
+        hands_on = eqn in nest.bodies if eqn else graph is not nest.graph
+        return eqn in region.steps or (hands_on and value in region.linked)
 
-    if all(is_inside(user) == is_inside(maker) for user in users):
+    sides = {is_inside(eqn) for eqn in (maker, *users)}
+    is_outermost = graph is nest.graph and value in region.linked
+    if len(sides) == 1 and not is_outermost:
         return 0
     runs = next((nest.runs[eqn] for eqn in (maker, *users) if eqn in nest.runs), 1)
     return runs * (PRICES.kernels + (PRICES.reads + PRICES.writes) * entries(value))
@@ -132,16 +138,12 @@ def _crossing(nest: Nest, region: Region, value: Var) -> float:
 
 def _is_flat(eqn: JaxprEqn) -> bool:
     """Whether XLA can treat all its entries as one row."""
-    sizes = {entries(x) for x in values_of(eqn)} - {1}
-    is_same = name_of(eqn) in ("reshape", "squeeze", "copy", "broadcast_in_dim", *ELEMENTWISE)
-    return (is_same and len(sizes) <= 1) or name_of(eqn) in ("dynamic_slice", "dynamic_update_slice", *SCATTERS)
+    name, sizes = name_of(eqn), {entries(x) for x in values_of(eqn)} - {1}
+    is_in_place = name in ELEMENTWISE or name in ("reshape", "squeeze", "copy", "broadcast_in_dim")
+    return (is_in_place and len(sizes) <= 1) or name.startswith(("dynamic_", "scatter"))
 
 
-def _arithmetic(eqn: JaxprEqn) -> float:
-    return PRICES.elementwise * _size(eqn)
-
-
-def _size(eqn: JaxprEqn) -> int:
+def size_of(eqn: JaxprEqn) -> int:
     name = name_of(eqn)
     if name in ("dynamic_update_slice", *SCATTERS):
         return entries(eqn.invars[2 if name in SCATTERS else 1])

@@ -4,10 +4,11 @@ A value's lane is its last long axis. An equation that passes that axis on joins
 region, and so does a loop or a branch that hands a value to its body.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
@@ -16,7 +17,7 @@ from jaxfuse._graph import forms
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.following import Nest, passing_axes, values_of
 from jaxfuse._graph.graph import Graph
-from jaxfuse._graph.primitives import FACTORISATIONS, SCATTERS
+from jaxfuse._graph.primitives import FACTORISATIONS, REDUCTIONS, SCATTERS
 from jaxfuse._graph.relabelling import REORDERABLE
 from jaxfuse._rules.cpu.small.writing import Writing, way_to_write
 
@@ -90,36 +91,46 @@ def _moved_ends(ends: Sequence[Atom]) -> list[Var]:
 
 def _step(graph: Graph, eqn: JaxprEqn) -> Step | None:
     name, values = name_of(eqn), values_of(eqn)
-    is_small = name in FACTORISATIONS or name == "dot_general"
-    may_be_written = is_small or name.startswith("reduce_")
-    if not (name in REORDERABLE or is_small) or name in ("iota", "stop_gradient"):
+    may_be_written = name in FACTORISATIONS or name in REDUCTIONS or name == "dot_general"
+    may_move = name in REORDERABLE and any(is_moved(x, lane_of(x)) for x in values)
+    if not (may_be_written or may_move) or not all(map(has_a_plain_type, values)):
         return None
-    if not (may_be_written or any(is_moved(x, lane_of(x)) for x in values)):
+    if name == "dot_general" and not forms.can_replace(graph, eqn):
         return None
-    if not all(map(has_a_plain_type, values)) or eqn.params.get("dimensions", ()) and name == "reshape":
-        return None
-    if (labels := passing_axes(graph, eqn)) is None or (is_small and not forms.can_replace(graph, eqn)):
+    if (labels := passing_axes(graph, eqn)) is None:
         return None
     writing = way_to_write(eqn, labels)
-    labels = writing.names if writing else labels
-    largest, own = max(zip(values, labels), key=lambda x: (lane_of(x[0]) is not None, entries(x[0])))
-    label = None if (axis := lane_of(largest)) is None else own[axis]
-    lanes = [None if label is None or label not in own else list(own).index(label) for own in labels]
-    is_own = all(a in (None, lane_of(x)) or shape(x)[a] == 1 for x, a in zip(values, lanes))
-    # XLA would move a table's axes back, for indices that differ between the lanes.
-    is_looked_up = (name == "gather" or name in SCATTERS) and lanes[1] is not None
-    is_whole = not (name == "reshape" or name == "gather" or name in SCATTERS) or None not in lanes[::2]
-    is_whole &= name != "reshape" or None not in lanes
-    is_in_a_batch = name == "dot_general" and None not in lanes
-    if not writing and (is_looked_up or is_in_a_batch or name in FACTORISATIONS):
-        return None
-    if is_own and (is_whole or writing) and any(map(is_moved, values, lanes)):
+    lanes = _lanes(values, writing.names if writing else labels)
+    if any(map(is_moved, values, lanes)) and (writing or _takes_them_last(eqn, lanes)):
         return Step(lanes, writing)
     return Step([None] * len(values), writing) if writing and may_be_written else None
 
 
+def _lanes(values: Sequence[Atom], labels: Sequence[Sequence[Hashable]]) -> list[int | None]:
+    """The lane of the largest value, in each that has that axis, if they all take it for theirs."""
+    laned = [(x, own[a]) for x, own in zip(values, labels) if (a := lane_of(x)) is not None]
+    _, label = max(laned, key=lambda pair: entries(pair[0]), default=(None, None))
+    lanes = [own.index(label) if label is not None and label in own else None for own in labels]
+    agree = all(a in (None, lane_of(x)) or shape(x)[a] == 1 for x, a in zip(values, lanes))
+    return lanes if agree else [None] * len(values)
+
+
+def _takes_them_last(eqn: JaxprEqn, lanes: Sequence[int | None]) -> bool:
+    """XLA would move the batch axis of a dot, or of a lookup's indices, back to the front."""
+    name = name_of(eqn)
+    if name == "gather" or name in SCATTERS:
+        return lanes[1] is None and None not in (lanes[0], lanes[2])
+    if name == "reshape":
+        return None not in lanes
+    return None in lanes if name == "dot_general" else name in REORDERABLE
+
+
 def has_a_plain_type(value: Atom) -> bool:
     """A narrow float would be rounded wherever it is stored, and a key has axes of its own."""
-    dtype = getattr(aval(value), "dtype", None)
-    kind = getattr(dtype, "kind", "?")
-    return kind in "biuc" or (kind == "f" and jnp.finfo(dtype).bits >= 32)
+    kind = getattr(getattr(aval(value), "dtype", None), "kind", "?")
+    return kind in "biufc" and not is_narrow_float(value)
+
+
+def is_narrow_float(value: Atom) -> bool:
+    dtype = aval(value).dtype
+    return jax.dtypes.issubdtype(dtype, jnp.floating) and dtype.itemsize < CPU.working_bytes

@@ -64,7 +64,11 @@ def way_to_write(eqn: JaxprEqn, labels: Labels) -> Writing | None:
     most, parts = CPU.tile if name == "dot_general" else CPU.lanes, {}
     for label in summed:
         terms = math.prod(parts.values())
-        count = sizes[label] if terms * sizes[label] <= most else size // terms // CPU.library_entries + 1
+        count = (
+            sizes[label]
+            if terms * sizes[label] <= most
+            else size // terms // CPU.library_entries + 1
+        )
         parts[label] = count if terms * count <= most and count <= sizes[label] else 1
     left = size // math.prod(parts.values())
     is_inline = left == results or left < CPU.library_entries
@@ -107,7 +111,9 @@ def _reduced(
         return functools.reduce(lax.mul, map(cut, factors))
 
     alike: dict[tuple[int, ...], jax.Array] = {}
-    ranges = ([range(sizes[x])[i : i + n] for i in range(0, sizes[x], n)] for x, n in lengths.items())
+    ranges = (
+        [range(sizes[x])[i : i + n] for i in range(0, sizes[x], n)] for x, n in lengths.items()
+    )
     for cuts in itertools.product(*ranges):
         term = product(dict(zip(lengths, cuts)))
         alike[term.shape] = combine(alike[term.shape], term) if term.shape in alike else term
@@ -171,6 +177,8 @@ def _factorisation(eqn: JaxprEqn) -> Writing | None:
 def _factorised(*operands: Named, wanted: Names, algorithm: Any, **params: Any) -> list[Named]:
     batch = [x for x in operands[0].names if x not in ("row", "column")]
     names = "row", "column", *batch
-    matrices = (x.spread(names, [x.size(y) if y in x.names else 1 for y in names]) for x in operands)
+    matrices = (
+        x.spread(names, [x.size(y) if y in x.names else 1 for y in names]) for x in operands
+    )
     results = algorithm(*(x.array for x in matrices), **params)
     return [Named(stored(x), (*names[: x.ndim - len(batch)], *batch)) for x in results]
