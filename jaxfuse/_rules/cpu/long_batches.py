@@ -4,6 +4,7 @@ All the values that its backward pass keeps would need memory that the system ma
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,14 +18,13 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
 from jaxfuse._base.platforms import Work, copying
 from jaxfuse._base.sequences import with_item
-from jaxfuse._choose.memory.budget import total
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.following import is_on_one_device, passing_axes, values_of
 from jaxfuse._graph.graph import Graph, unscoped
 from jaxfuse._graph.match import Match, Replacements, Stated
-from jaxfuse._graph.primitives import LIGHT
+from jaxfuse._graph.primitives import LIGHT, VIEWS
 from jaxfuse._graph.resizing import Axes, Resizer, inputs_of, results_of
 from jaxfuse._graph.splice import splice
 from jaxfuse._rules import along
@@ -48,13 +48,11 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     # A loop's temporary memory is mapped once for all its steps.
     if graph is not graph.program or graph.mesh is not None:
         return None
-    peak = total(planner.budget.peak, planner.sizes[0])
-    if peak < pieces.LEAST_BYTES / 2 or not (found := planner.once(_passes, graph).get(eqn)):
+    if (found := planner.once(_passes, graph).get(eqn)) is None:
         return None
     results = results_of(graph, found.eqns)
     dots = [each for each in found.eqns if name_of(each) in OPERATIONS]
-    # About one value is kept beside the result of each dot.
-    held = min(2 * peak, 2 * sum(_bytes(x.outvars[0]) for x in dots if x.outvars[0] in found.axes))
+    held = _most_held(graph, found)
     counts = [n for n in range(2, found.points // LEAST_POINTS + 1) if found.points % n == 0]
     if held < pieces.LEAST_BYTES or not counts:
         return None
@@ -74,6 +72,17 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
 
 def _bytes(value: Atom) -> int:
     return entries(value) * aval(value).dtype.itemsize
+
+
+def _most_held(graph: Graph, found: Pass) -> int:
+    """The most bytes that are in use at once, in the order as written."""
+    changes: dict[int, int] = defaultdict(int)
+    for eqn in (eqn for eqn in found.eqns if name_of(eqn) not in VIEWS):
+        for x in (x for x in eqn.outvars if x in found.axes):
+            ends = (graph.position[user] for user in graph.users.get(x, ()) if user)
+            changes[graph.position[eqn]] += _bytes(x)
+            changes[max(ends, default=graph.position[eqn])] -= _bytes(x)
+    return max(itertools.accumulate(changes[place] for place in sorted(changes)), default=0)
 
 
 def _passes(graph: Graph) -> dict[JaxprEqn, Pass]:

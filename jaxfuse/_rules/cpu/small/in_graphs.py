@@ -26,7 +26,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     if (region := by_first.get(eqn)) is None:
         return None
     before, after = prices.of_region(nest, region)
-    after += CPU.prices.kernels * sum(x.writing.kernels for x in region.steps.values() if x.writing)
+    after += prices.of_added_launches(nest, region)
     if graph.runs * (before - after) < CPU.prices.waits:
         return None
     eqns = sorted(region.steps, key=graph.position.__getitem__)

@@ -5,8 +5,9 @@ matrix gains little until the last such call is gone.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
+from jax.extend.core import Var
 from jaxfuse._base.compat import xla_cpu
 from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._choose.planner import Planner
@@ -23,41 +24,51 @@ OPERATIONS = in_graphs.OPERATIONS
 
 def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     eqn, graph = loop.eqn, loop.outer
-    if not can_be_opened(graph, eqn):
+    # Packed weights have been stored for the dots that read them.
+    is_packed = any(
+        isinstance(x, Var) and graph.path_of(x) and graph.is_packed([x]) for x in eqn.invars
+    )
+    if is_packed or not can_be_opened(graph, eqn):
         return
     nest = Nest(graph, [eqn], planner.options, with_one_predicate)
     regions = [x for x in regions_of(nest) if planner.uses(in_graphs.rule_for(x))]
     seconds = {region: prices.of_region(nest, region) for region in regions}
-    calls = {x for x in nest.home if x not in nest.bodies and prices.calls_a_library(x)}
-    written = {
-        x
-        for region in regions
-        for x, step in region.steps.items()
-        if step.writing and step.writing.is_inline
-    }
-    doubtful = set(filter(prices.may_call_a_library, written))
-    may_be_one = xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL and calls <= written
+    added = {region: prices.of_added_launches(nest, region) for region in regions}
+    needed = _needed_for_one_kernel(nest, regions)
+    launches = prices.of_launches(nest, nest.home)
 
-    def time_with(chosen: Sequence[Region]) -> float:
-        steps = {x: step for region in chosen for x, step in region.steps.items()}
-        is_one = may_be_one and (not calls or doubtful <= steps.keys())
-        launches = 0 if is_one else prices.of_launches(nest, steps)
-        return launches + sum(own[region in chosen] for region, own in seconds.items())
+    def time_with(chosen: Set[Region]) -> float:
+        is_one_kernel = needed is not None and needed <= chosen
+        starting = 0 if is_one_kernel else launches + sum(map(added.__getitem__, chosen))
+        return starting + sum(own[region in chosen] for region, own in seconds.items())
 
-    gaining = [region for region in regions if _gains(*seconds[region])]
-    plans = [gaining]
-    if may_be_one and calls:
-        plans.append([x for x in regions if x in gaining or not doubtful.isdisjoint(x.steps)])
-    if not (best := min(filter(None, plans), key=time_with, default=None)):
+    gaining = {x for x, (before, after) in seconds.items() if _gains(before, after + added[x])}
+    best = min(filter(None, [gaining, gaining | (needed or set())]), key=time_with, default=None)
+    if best is None:
         return
-    rest = prices.of_the_rest(nest, nest.home.keys() - {x for own in regions for x in own.steps})
+    others = nest.home.keys() - {x for region in regions for x in region.steps}
+    rest = prices.of_the_rest(nest, others, planner.estimators[0])
     yield Match(
         functools.partial(laid_out, nest, best, nest.eqns),
         [eqn],
-        rules=[max(map(in_graphs.rule_for, best), key="small".__eq__)],
+        rules=["small" if "small" in map(in_graphs.rule_for, best) else "lanes"],
         is_counted_by_the_compiler=True,
-        stated=Stated(*(Work(seconds=rest + time_with(own)) for own in ([], best))),
+        stated=Stated(Work(seconds=rest + time_with(set())), Work(seconds=rest + time_with(best))),
     )
+
+
+def _needed_for_one_kernel(nest: Nest, regions: Sequence[Region]) -> set[Region] | None:
+    """None if no choice of regions would do."""
+    calls = {x for x in nest.home if x not in nest.bodies and prices.calls_a_library(x)}
+    inline = {
+        eqn: region
+        for region in regions
+        for eqn, step in region.steps.items()
+        if step.writing and step.writing.is_inline
+    }
+    if not (xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL and calls <= inline.keys()):
+        return None
+    return {region for x, region in inline.items() if calls and prices.may_call_a_library(x)}
 
 
 def _gains(before: float, after: float) -> bool:

@@ -1,12 +1,12 @@
 """Add the equations of some regions to their graphs, with each lane last."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
 from jaxfuse._base.platforms import CPU
 from jaxfuse._graph.bodies import bodies_of, body_params
-from jaxfuse._graph.builder import Builder, entries, shape
+from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.following import Nest, passing_axes, values_of
 from jaxfuse._graph.graph import Fact, Graph, unscoped
 from jaxfuse._graph.match import Replacements
@@ -21,7 +21,7 @@ from jaxfuse._rules.cpu.small.regions import Region, Step, has_a_plain_type, is_
 from jaxfuse._rules.cpu.small.writing import written_out
 
 
-def laid_out(nest: Nest, regions: Sequence[Region], eqns: Sequence[JaxprEqn]) -> Replacements:
+def laid_out(nest: Nest, regions: Collection[Region], eqns: Sequence[JaxprEqn]) -> Replacements:
     """New values for the results of `eqns`, which are among the outermost of the nest."""
     graph = nest.graph
     withheld, graph.withheld = graph.withheld, set(eqns)
@@ -62,13 +62,7 @@ class _Layer:
                 copy = build.emit(stored_p, copy)
             sizes = [shape(copy)[axis] for axis in order]
             # XLA would give even a transpose that moves nothing a layout of its own.
-            copy = build.transpose(copy, order) if crosses else build.reshape(copy, sizes)
-            if crosses and lane is not None:
-                # With more than one axis, XLA would store it in the old order.
-                copy = build.reshape(
-                    build.emit(stored_p, build.reshape(copy, [entries(copy)])), sizes
-                )
-            copies[lane] = copy
+            copies[lane] = build.transpose(copy, order) if crosses else build.reshape(copy, sizes)
         return copies[lane]
 
     def add(self, eqn: JaxprEqn) -> None:

@@ -1,11 +1,12 @@
 """The seconds that a region takes as written and laid out, and what keeps a loop from one kernel."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import name_of, xla_cpu
 from jaxfuse._base.platforms import CPU
+from jaxfuse._choose.estimate import Estimator
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.following import Nest, matrices_of, values_of
@@ -61,15 +62,25 @@ def of_region(nest: Nest, region: Region) -> tuple[float, float]:
     return before, after + sum(_crossing(nest, region, x) for x in region.values)
 
 
-def of_launches(nest: Nest, steps: Mapping[JaxprEqn, Step]) -> float:
-    """What the kernels take to start, with these steps taken, unless the loop is one kernel."""
-    own = {eqn: step.writing.kernels for eqn, step in steps.items() if step.writing}
-    return PRICES.kernels * sum(n * own.get(x, kernels_of(x)) for x, n in nest.runs.items())
+def of_launches(nest: Nest, eqns: Iterable[JaxprEqn]) -> float:
+    """What their kernels take to start, unless their loop is one kernel."""
+    return PRICES.kernels * sum(nest.runs[eqn] * kernels_of(eqn) for eqn in eqns)
 
 
-def of_the_rest(nest: Nest, eqns: Iterable[JaxprEqn]) -> float:
-    plain = (eqn for eqn in eqns if eqn not in nest.bodies and eqn.outvars)
-    return sum(nest.runs[eqn] * _as_written(eqn, Step((), None)) for eqn in plain)
+def of_added_launches(nest: Nest, region: Region) -> float:
+    """Where storing a value takes a call, that call is started too, and then its kernel."""
+    own = {eqn: step.writing.kernels for eqn, step in region.steps.items() if step.writing}
+    price = PRICES.kernels * (3 if xla_cpu.FUSES_ACROSS_BARRIERS else 1)
+    return price * sum(nest.runs[eqn] * (count - 1) for eqn, count in own.items())
+
+
+def of_the_rest(nest: Nest, eqns: Iterable[JaxprEqn], estimator: Estimator) -> float:
+    def seconds(eqn: JaxprEqn) -> float:
+        if name_of(eqn) == "conv_general_dilated":
+            return estimator.seconds(nest.home[eqn], eqn)
+        return _as_written(eqn, Step((), None))
+
+    return sum(nest.runs[eqn] * seconds(eqn) for eqn in eqns if eqn not in nest.bodies)
 
 
 def kernels_of(eqn: JaxprEqn) -> float:

@@ -26,7 +26,7 @@ _COMBINING = {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}
 _COMBINING |= {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
 
 # The passes over a matrix, and the kernels, that each step of a factorisation takes.
-_BY_STEP = {"cholesky": (4, 2), "lu": (8, 5), "qr": (8, 5)}
+_BY_STEP = {"cholesky": (4, 4), "lu": (8, 6), "qr": (8, 6)}
 
 
 class Writing(NamedTuple):
@@ -168,7 +168,7 @@ def _factorisation(eqn: JaxprEqn) -> Writing | None:
         (*range(len(batch)), *("row", "column")[: len(shape(x)) - len(batch)])
         for x in values_of(eqn)
     ]
-    passes, kernels = _BY_STEP.get(name, (1, 1))
+    passes, kernels = _BY_STEP.get(name, (1, 2))
     settings = ("algorithm", getattr(factorisations, name)), *eqn.params.items()
     size = passes * steps * entries(eqn.invars[-1])
     return Writing(_factorised, settings, names, size, 1 + kernels * steps)
