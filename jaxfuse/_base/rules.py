@@ -13,7 +13,7 @@ class Rule(NamedTuple):
     words: str = ""
     # A "graph" is a function or a body, and is offered "first" before the bodies in it. A loop may
     # get others "instead", or is offered "before" and "after" its body's turn. A body is offered
-    # "last" when nothing more can leave it. A rule that runs "within" others has no turn of its own.
+    # "last" when nothing more can leave it. A rule "within" others has no turn of its own.
     turn: Literal["first", "graph", "instead", "before", "after", "last", "within"] = "graph"
     # Whether the user's policy can force it. Outside a loop's turns, it is a rule for groups.
     is_merge: bool = False

@@ -46,6 +46,8 @@ class Planner:
         self.compiling = compiling or CompileBudget(self.platform)
         # The bodies of scans that are one block of a longer scan's steps.
         self.blocks: set[Jaxpr] = set()
+        # The bodies of loops whose small operations have been written out already.
+        self.laid_out: set[Jaxpr] = set()
         # The groups that have been offered or reported, which a later pass may find again.
         self.asked: set[tuple[str, frozenset[JaxprEqn]]] = set()
         self._rules = rules.in_effect(options.rules, self.is_cpu)

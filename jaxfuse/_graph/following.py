@@ -88,7 +88,7 @@ def _indexed(numbers: Any, shapes: Sequence[Shape]) -> Labels:
     table, indices, windows = shapes[:3]
     own: list[Hashable] = [None if a in looked_up else ("table", a) for a in range(len(table))]
     for axis, index_axis in zip(table_batch, index_batch):
-        own[axis] = index_axis
+        own[axis] = int(index_axis)
     kept = (x for a, x in enumerate(own) if a not in (*collapsed, *table_batch))
     index_axes = iter(range(len(indices)))
     cut = [next(kept if axis in window else index_axes) for axis in range(len(windows))]

@@ -63,11 +63,14 @@ NOT_PROVOKED["checkpoint"] = {"quantised"}
 # JAX cannot differentiate a while loop. In a scan it splits a join, and may hoist constants itself.
 for setting in NOT_PROVOKED:
     NOT_PROVOKED[setting] |= {"solver", "joined_cell", "factored_weight"}
+    NOT_PROVOKED[setting] |= {"example_solvers_with_a_history"}
 # These are for few rows, or for a dot with no batch.
 NOT_PROVOKED["vmap"] = {"chain", "tied_head", "fixed_keys", "scanned_layers", "indexed_layers"}
 NOT_PROVOKED["vmap"] |= {"long_attention", "over_two_axes"}
 # A loop maps its memory once for all steps, and inside it a convolution is as slow unrolled.
-NOT_PROVOKED["scan"] = {"long_attention", "few_convolutions"}
+NOT_PROVOKED["scan"] = {"long_attention", "few_convolutions", "example_collocation_points"}
+# In a loop, these go to the same rule's line for loops.
+NOT_PROVOKED["scan"] |= {"many_solves", "many_gaussians", "many_frames", "mixture_density"}
 
 
 @pytest.mark.parametrize("name", UNPACKED)

@@ -22,12 +22,18 @@ every_example = pytest.mark.parametrize("name", UNPACKED)
 UNSHARDED_ONLY = {"chain", "low_rank", "kronecker", "quantised", "long_attention"}
 UNSHARDED_ONLY |= {"scanned_layers", "indexed_layers", "few_convolutions", "many_convolutions"}
 UNSHARDED_ONLY |= {"solver", "tied_head", *["max_pooling"] * xla_cpu.POOLING_MAY_DROP_NANS}
+# These follow an axis only on one device.
+UNSHARDED_ONLY |= {"filtered_tracks", "stepped_ensemble", "mixture_density"}
 # JAX cannot tell the explicit sharding of a lookup, nor that of some reshapes, mostly before 0.12.
 NOT_EXPLICIT = {"embedding", "trained_pooling"}
 NOT_EXPLICIT |= {*["repeated_heads", "upsampling"] * (jax.__version_info__ < (0, 12))}
 # Their first input has no batch, or shares it with another.
 UNBATCHED = {"trace", "diagonal", "class_sums", "running_total", "trained_gates"}
 UNBATCHED |= {"half_precision", "batched_vectors", "messages", "over_two_axes"}
+UNBATCHED |= {"many_solves", "many_gaussians", "many_frames", "example_periodic_laplacian"}
+UNBATCHED |= {"example_solvers_with_a_history", "example_shared_covariance"}
+UNBATCHED |= {"example_unread_messages", "example_collocation_points"}
+UNBATCHED |= {"example_ranked_at_each_step"}
 
 
 @pytest.mark.parametrize("name", [name for name in UNPACKED if name not in UNBATCHED])

@@ -1,4 +1,4 @@
-"""The "factor" rule: a triangular matrix that a whole batch shares gets one solve of many columns."""
+"""The "factor" rule: a triangular matrix that a batch shares gets one solve of many columns."""
 
 import math
 from typing import Any

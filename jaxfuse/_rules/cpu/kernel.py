@@ -60,7 +60,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
 
 
 def _runs(graph: Graph) -> dict[JaxprEqn, list[JaxprEqn]]:
-    """The tiny operations that wait for the same number of others, under the first that is asked."""
+    """Tiny operations that wait for equally many others, under the first that is asked about."""
     levels: dict[JaxprEqn, int] = {}
     runs: dict[int, list[JaxprEqn]] = defaultdict(list)
     others, is_held_up = set(), False

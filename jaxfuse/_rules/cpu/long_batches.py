@@ -134,9 +134,10 @@ def _points_in(graph: Graph, eqn: JaxprEqn) -> Axes:
 def _replaced(graph: Graph, found: Pass, results: Sequence[Var], count: int) -> Replacements:
     for eqn in found.eqns:
         graph.refresh(eqn)
-    inputs, resizer = inputs_of(found.eqns), Resizer(found.axes, found.points // count, {})
+    current = {x: a for old, a in found.axes.items() if isinstance(x := graph.current(old), Var)}
+    inputs, resizer = inputs_of(found.eqns), Resizer(current, found.points // count, {})
     body = resizer.copied(compat.opened(graph.like), inputs, found.eqns, results).to_jaxpr()
-    axes = tuple(map(found.axes.get, (*inputs, *results)))
+    axes = tuple(map(current.get, (*inputs, *results)))
     build = Builder(graph, unscoped(found.eqns[0]))
     return dict(zip(results, splice(build, _in_pieces, *inputs, body=body, axes=axes, count=count)))
 

@@ -1,4 +1,4 @@
-"""The "store" rule: a costly value is stored, where XLA:CPU would compute it again in each reader."""
+"""The "store" rule: a costly value is stored, where XLA:CPU would compute it in each reader."""
 
 from typing import Any
 

@@ -394,7 +394,7 @@ def attention(batch, tokens, count, depth):
     return attend, [(batch, tokens, count, depth), (depth,)]
 
 
-@example("pieces", batch=(1, 4), tokens=(1280, 16), count=(8, 2), depth=(8, 2))
+@example("cpu.pieces", batch=(1, 4), tokens=(1280, 16), count=(8, 2), depth=(8, 2))
 def long_attention(batch, tokens, count, depth):
     return attend, [(batch, tokens, count, depth), (depth,)]
 

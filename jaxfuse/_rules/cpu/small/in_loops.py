@@ -1,19 +1,19 @@
 """The "small" and "lanes" rules for a loop, which is priced with everything in it.
 
-XLA:CPU compiles a loop as one kernel, unless something in it calls a library. So writing out a small
-matrix gains little until the last such call is gone.
+XLA:CPU compiles a loop as one kernel, unless something in it calls a library. So writing out a
+small matrix gains little until the last such call is gone.
 """
 
-import functools
 from collections.abc import Iterator, Sequence, Set
 
 from jax.extend.core import Var
 from jaxfuse._base.compat import xla_cpu
 from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._choose.planner import Planner
+from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.following import Nest, can_be_opened
 from jaxfuse._graph.loop import Loop
-from jaxfuse._graph.match import Match, Stated
+from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.predicates import with_one_predicate
 from jaxfuse._rules.cpu.small import in_graphs, prices
 from jaxfuse._rules.cpu.small.laying import laid_out
@@ -28,7 +28,7 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     is_packed = any(
         isinstance(x, Var) and graph.path_of(x) and graph.is_packed([x]) for x in eqn.invars
     )
-    if is_packed or not can_be_opened(graph, eqn):
+    if is_packed or loop.body.like in planner.laid_out or not can_be_opened(graph, eqn):
         return
     nest = Nest(graph, [eqn], planner.options, with_one_predicate)
     regions = [x for x in regions_of(nest) if planner.uses(in_graphs.rule_for(x))]
@@ -48,8 +48,15 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
         return
     others = nest.home.keys() - {x for region in regions for x in region.steps}
     rest = prices.of_the_rest(nest, others, planner.estimators[0])
+
+    def replacements() -> Replacements:
+        found = laid_out(nest, best, nest.eqns)
+        new = (x for x in graph.added_for(found.values()) if x.primitive is eqn.primitive)
+        planner.laid_out.update(bodies_of(x)[-1].jaxpr for x in new)
+        return found
+
     yield Match(
-        functools.partial(laid_out, nest, best, nest.eqns),
+        replacements,
         [eqn],
         rules=["small" if "small" in map(in_graphs.rule_for, best) else "lanes"],
         is_counted_by_the_compiler=True,

@@ -1,4 +1,4 @@
-"""Complex values as pairs of real ones. XLA:CPU interleaves the parts, and then cannot vectorise."""
+"""Complex values as pairs of real ones. XLA:CPU interleaves the parts, and cannot vectorise."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The seconds that a region takes as written and laid out, and what keeps a loop from one kernel."""
+"""The seconds of a region as written and laid out, and what keeps a loop from one kernel."""
 
 import math
 from collections.abc import Iterable
@@ -40,7 +40,9 @@ def calls_a_library(eqn: JaxprEqn) -> bool:
             return dot.multiplications >= CPU.library_entries
         if is_new and is_complex(dot.result):
             return True
-        return not dot.has_a_vector and (max(sides) >= CPU.tile or (count > 1 and not is_new))
+        # XLA has a plain loop for operands that both have a side of under 4.
+        is_plain = is_new or count == 1 or min(sides[2], max(sides[:2])) < CPU.tile // 2
+        return not dot.has_a_vector and (max(sides) >= CPU.tile or not is_plain)
     if name in REDUCTIONS:
         return entries(eqn.invars[0]) >= CPU.library_entries
     if name in ("lgamma", "digamma"):
