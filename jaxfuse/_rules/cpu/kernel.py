@@ -138,7 +138,7 @@ def example_ranked_at_each_step(size: Any = (6, 3), steps: Any = (200, 3)) -> An
         def step(x: jax.Array, _: None) -> tuple[jax.Array, None]:
             y = jnp.sort(x)
             for _ in range(4):
-                y = jnp.concatenate([y[1:], y.max(keepdims=True)]) / 2 + y.min() / 4
+                y = jnp.concatenate([y[1:], y.mean(keepdims=True)]) / 2 + y.mean() / 4
             return y.astype(x.dtype), None
 
         return lax.scan(step, x, length=steps)[0]

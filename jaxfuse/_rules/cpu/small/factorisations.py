@@ -5,7 +5,7 @@ or matrix, and masks what it must not touch, so that there is little to compile.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ def cholesky(a: Array) -> list[Array]:
         failures.append(lax.le(pivot, _like(pivot, 0)))
         root = lax.sqrt(pivot)
         own = _where(_is(lax.eq, row, k), _as(root, a), _over(own, root))
-        rest = lax.sub(work, lax.mul(own, _conjugate(lax.transpose(own, _swapped(a)))))
+        rest = lax.sub(work, lax.mul(own, _conjugate(lax.reshape(own, (1, len(a), *a.shape[2:])))))
         work = _where(_is(lax.gt, column, k), rest, _where(_is(lax.eq, column, k), own, work))
     # LAPACK leaves the upper triangle as it was.
     factor = _where(lax.ge(row, column), work, a)
@@ -85,23 +85,31 @@ def triangular_solve(
 
 
 def qr(a: Array, *, full_matrices: bool, **_: object) -> list[Array]:
-    (height, width), (row, _column) = a.shape[:2], _places(a)
+    (height, width), reflections = a.shape[:2], []
     kept = height if full_matrices else min(height, width)
-    # The reflections turn the identity, beside the matrix, into the adjoint of Q.
-    sizes = height, height, *a.shape[2:]
-    eye = _as(lax.eq(*(lax.broadcasted_iota("int32", sizes, axis) for axis in (0, 1))), a)
-    both = lax.concatenate([a, eye], 1)
-    column = _places(both)[1]
     # LAPACK reflects a last row only to make its diagonal entry real.
     for k in range(min(height - (not _is_complex(a)), width)):
-        v, tau, beta = _reflection(_cut(both, k, 1), k)
-        terms = (lax.mul(_conjugate(_cut(v, i)), _cut(both, i)) for i in range(k, height))
-        along = lax.mul(_conjugate(tau), total(terms))
-        rest = _where(_is(lax.eq, column, k), beta, lax.sub(both, lax.mul(v, along)))
-        is_changed = lax.bitwise_and(_is(lax.ge, row, k), _is(lax.ge, column, k))
-        both = _where(lax.bitwise_and(is_changed, _is(lax.ne, tau, 0)), rest, both)
-    r, q = lax.split(lax.slice_in_dim(both, 0, kept), [width, height], 1)
-    return [_conjugate(lax.transpose(q, _swapped(a))), _where(lax.le(*_places(r)), r, _like(a, 0))]
+        v, tau, diagonal = _reflection(_cut(a, k, 1), k)
+        reflections.append((k, v, tau))
+        is_on_it = lax.bitwise_and(*(_is(lax.eq, place, k) for place in _places(a)))
+        a = _where(is_on_it, diagonal, _reflected(a, k, v, _conjugate(tau)))
+    places = (lax.broadcasted_iota("int32", (height, kept, *a.shape[2:]), axis) for axis in (0, 1))
+    q, r = _as(lax.eq(*places), a), lax.slice_in_dim(a, 0, kept)
+    for reflection in reversed(reflections):
+        q = _reflected(q, *reflection)
+    return [q, _where(lax.le(*_places(r)), r, _like(a, 0))]
+
+
+def _reflected(x: Array, k: int, v: Array, tau: Array) -> Array:
+    """From row and column `k` on. As in LAPACK, a zero of the reflection spreads no NaN."""
+
+    def times(own: Array, y: Array) -> Array:
+        return _where(_is(lax.eq, own, 0), _like(x, 0), lax.mul(own, y))
+
+    along = total(times(_conjugate(_cut(v, i)), _cut(x, i)) for i in range(k, len(x)))
+    is_changed = lax.bitwise_and(*(_is(lax.ge, place, k) for place in _places(x)))
+    is_changed = lax.bitwise_and(is_changed, _is(lax.ne, tau, 0))
+    return _where(is_changed, lax.sub(x, times(v, times(along, tau))), x)
 
 
 def total(terms: Iterable[Array]) -> Array:
@@ -117,12 +125,14 @@ def _reflection(x: Array, k: int) -> tuple[Array, Array, Array]:
     # Squares of the entries themselves could overflow or vanish.
     scale = functools.reduce(lax.max, sizes)
     norm = lax.mul(scale, lax.sqrt(total(lax.square(lax.div(p, scale)) for p in parts)))
+    norm = _where(_is(lax.eq, scale, np.inf), scale, norm)
     is_negative = lax.lt(lax.div(_like(zero, 1), parts[0]), zero)
     is_negative = lax.bitwise_or(is_negative, lax.lt(parts[0], zero))
     beta = _where(is_negative, norm, lax.neg(norm))
     gap = lax.sub(own[0], _as(beta, x))
     v = _where(_is(lax.eq, _places(x)[0], k), _like(x, 1), lax.div(x, gap))
-    return v, _where(is_done, _like(x, 0), _over(lax.neg(gap), beta)), _as(beta, x)
+    tau = _where(is_done, _like(x, 0), _over(lax.neg(gap), beta))
+    return _where(is_done, _like(x, 0), v), tau, _where(is_done, own[0], _as(beta, x))
 
 
 def _largest_below(x: Array, k: int) -> Array:
@@ -164,7 +174,7 @@ def _where(*operands: Array | np.generic) -> Array:
     return lax.select(*(lax.broadcast_in_dim(x, sizes, range(x.ndim)) for x in operands))
 
 
-def _is(compare: Callable[..., Array], x: Array, number: int) -> Array:
+def _is(compare: Callable[..., Array], x: Array, number: float) -> Array:
     return compare(x, _like(x, number))
 
 
@@ -180,10 +190,6 @@ def _over(x: Array, real: Array) -> Array:
     if not _is_complex(x):
         return lax.div(x, real)
     return lax.complex(lax.div(lax.real(x), real), lax.div(lax.imag(x), real))
-
-
-def _swapped(a: Array) -> Sequence[int]:
-    return 1, 0, *range(2, a.ndim)
 
 
 def _is_complex(x: Array) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import name_of, xla_cpu
+from jaxfuse._base.compat import aval, name_of, xla_cpu
 from jaxfuse._base.platforms import CPU
 from jaxfuse._choose.estimate import Estimator
 from jaxfuse._graph.builder import entries, shape
@@ -72,7 +72,10 @@ def of_launches(nest: Nest, eqns: Iterable[JaxprEqn]) -> float:
 def of_added_launches(nest: Nest, region: Region) -> float:
     """Where storing a value takes a call, that call is started too, and then its kernel."""
     own = {eqn: step.writing.kernels for eqn, step in region.steps.items() if step.writing}
-    price = PRICES.kernels * (3 if xla_cpu.FUSES_ACROSS_BARRIERS else 1)
+    is_warm = nest.graph.runs > 1 or bool(nest.bodies)
+    price = (PRICES.kernels if is_warm else PRICES.launches / 2) * (
+        1 + 2 * xla_cpu.FUSES_ACROSS_BARRIERS
+    )
     return price * sum(nest.runs[eqn] * (count - 1) for eqn, count in own.items())
 
 
@@ -95,7 +98,9 @@ def _as_written(eqn: JaxprEqn, step: Step) -> float:
     rows = [shape(x)[-1] for x, lane in zip(values, step.lanes) if is_moved(x, lane)]
     if name in FACTORISATIONS:
         count = math.prod(matrices_of(eqn)[0])
-        return PRICES.library_calls + PRICES.factored * (CPU.tile * count + entries(eqn.invars[-1]))
+        own = entries(eqn.invars[-1]) * (1 + is_complex(eqn.invars[0]))
+        own /= 4 if name == "triangular_solve" else 1
+        return PRICES.library_calls + PRICES.factored * (CPU.tile * count + own)
     if name == "dot_general":
         return _of_a_dot(Contraction.of(eqn), is_across=bool(rows))
     if not rows or max(rows) >= CPU.lanes or _is_flat(eqn):
@@ -127,7 +132,11 @@ def _laid_out(eqn: JaxprEqn, step: Step) -> float:
         return PRICES.elementwise * size_of(eqn)
     has_lanes = any(x is not None for x in step.lanes) or max((1, *shape(result)[-1:])) >= CPU.tile
     price = 2 * PRICES.elementwise if has_lanes else PRICES.fused_products
-    arithmetic = step.writing.arithmetic * (4 if is_complex(result) else 1)
+    arithmetic = step.writing.arithmetic * _width(result) * (1 + is_complex(result))
+    if name_of(eqn) in FACTORISATIONS:
+        # Each entry of a matrix is a row of its own, and few of those can be read ahead at once.
+        is_uncached = entries(result) * _width(result) >= 2 * CPU.threaded_entries
+        arithmetic *= 4 if is_uncached and math.prod(matrices_of(eqn)[1]) > CPU.lanes else 1.5
     return price * arithmetic + PRICES.reads * entries(result)
 
 
@@ -146,7 +155,11 @@ def _crossing(nest: Nest, region: Region, value: Var) -> float:
     if len(sides) == 1 and not is_outermost:
         return 0
     runs = next((nest.runs[eqn] for eqn in (maker, *users) if eqn in nest.runs), 1)
-    return runs * (PRICES.kernels + (PRICES.reads + PRICES.writes) * entries(value))
+    return runs * (PRICES.kernels + (PRICES.reads + PRICES.writes) * entries(value) * _width(value))
+
+
+def _width(value: Var) -> float:
+    return max(1, aval(value).dtype.itemsize / CPU.working_bytes)
 
 
 def _is_flat(eqn: JaxprEqn) -> bool:
