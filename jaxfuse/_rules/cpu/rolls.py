@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import aval
 from jaxfuse._base.platforms import CPU, Work, copying
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder, entries, shape
@@ -19,17 +18,23 @@ from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.splice import can_splice, splice
 from jaxfuse._graph.storing import stored
+from jaxfuse._rules.cpu.small.regions import has_a_plain_type
 
 OPERATIONS = ["concatenate"]
 
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
-    found = planner.once(_rolls, graph).get(eqn)
-    if found is None:
+    if (found := _roll(graph, eqn)) is None:
         return None
-    source, axis, shifts = found
-    size = entries(source)
-    if aval(source).dtype.itemsize < CPU.working_bytes or not can_splice(graph, [source], (axis,)):
+    (source, axis, _), rolls = found, planner.once(_rolls, graph)
+    shifts, size, last = rolls[source, axis], entries(source), len(shape(source)) - 1
+    # A branch on another axis is taken once for a whole row, unless the rows have branches too.
+    is_slow = len(rolls[source, last]) > 1 and shape(source)[last] >= CPU.lanes
+    # Outside a loop, a large copy needs fresh memory.
+    is_cached = size >= CPU.cached_entries and (graph.runs > 1 or size <= CPU.threaded_entries)
+    if not (is_slow and is_cached) or eqn is not next(iter(shifts), None):
+        return None
+    if not (has_a_plain_type(source) and can_splice(graph, [source], (axis,))):
         return None
 
     def replacements() -> Replacements:
@@ -37,39 +42,40 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         made = splice(Builder(graph, eqn), _from_one_copy, graph.current(source), **settings)
         return {roll.outvars[0]: new for roll, new in zip(shifts, made)}
 
-    written = Work(branches=size * len(shifts))
-    return Match(
-        replacements, list(shifts), stated=Stated(written, copying(size) + Work(kernels=4))
-    )
+    stated = Stated(Work(branches=size * len(shifts)), copying(size) + Work(kernels=4))
+    return Match(replacements, list(shifts), stated=stated)
 
 
-def _rolls(graph: Graph) -> dict[JaxprEqn, tuple[Var, int, dict[JaxprEqn, int]]]:
-    """Those of one array along one axis, with their shifts, under the first of them."""
-    groups: dict[tuple[Var, int], dict[JaxprEqn, int]] = defaultdict(dict)
+def _rolls(graph: Graph) -> dict[tuple[Var, int], dict[JaxprEqn, int]]:
+    """Those of each array along each axis, with their shifts."""
+    found: dict[tuple[Var, int], dict[JaxprEqn, int]] = defaultdict(dict)
     for eqn in graph.of_kind(OPERATIONS):
-        cuts = [cut for x in eqn.invars if (cut := graph.producer(x, "slice"))]
-        if (
-            len(cuts) != 2
-            or len(eqn.invars) != 2
-            or any(x.params["strides"] and max(x.params["strides"]) > 1 for x in cuts)
-        ):
-            continue
-        (end, start), axis = cuts, eqn.params["dimension"]
-        source = end.invars[0]
-        if not isinstance(source, Var) or start.invars[0] is not source:
-            continue
-        if shape(source) != shape(eqn.outvars[0]) or not all(
-            isinstance(n, int) for n in shape(source)
-        ):
-            continue
-        length, first = shape(source)[axis], end.params["start_indices"][axis]
-        is_a_roll = (start.params["start_indices"][axis], start.params["limit_indices"][axis]) == (
-            0,
-            first,
-        )
-        if is_a_roll and 0 < first < length:
-            groups[source, axis][eqn] = first if 2 * first <= length else first - length
-    return {next(iter(own)): (*key, own) for key, own in groups.items()}
+        if roll := _roll(graph, eqn):
+            found[roll[:2]][eqn] = roll[2]
+    return found
+
+
+def _roll(graph: Graph, eqn: JaxprEqn) -> tuple[Var, int, int] | None:
+    """The array, the axis and the shift, if this joins the end of an array to its start."""
+    cuts = [cut for x in eqn.invars if (cut := graph.producer(x, "slice"))]
+    if len(cuts) != 2 or len(eqn.invars) != 2:
+        return None
+    (end, start), axis, sizes = (
+        (x.params for x in cuts),
+        eqn.params["dimension"],
+        shape(eqn.outvars[0]),
+    )
+    source, other = (x.invars[0] for x in cuts)
+    if not isinstance(source, Var) or other is not source or shape(source) != sizes:
+        return None
+    strides, first = (
+        [*(end["strides"] or ()), *(start["strides"] or ())],
+        end["start_indices"][axis],
+    )
+    is_plain = all(isinstance(n, int) for n in (*sizes, first)) and set(strides) <= {1}
+    if not is_plain or (start["start_indices"][axis], start["limit_indices"][axis]) != (0, first):
+        return None
+    return source, axis, first if 2 * first <= sizes[axis] else first - sizes[axis]
 
 
 def _from_one_copy(x: jax.Array, *, axis: int, shifts: tuple[int, ...]) -> list[jax.Array]:
@@ -83,7 +89,7 @@ def _from_one_copy(x: jax.Array, *, axis: int, shifts: tuple[int, ...]) -> list[
     return [cut(wide, low + shift, low + shift + length) for shift in shifts]
 
 
-def example_periodic_laplacian(rows: Any = (64, 6), columns: Any = (96, 5)) -> Any:
+def example_periodic_laplacian(rows: Any = (200, 6), columns: Any = (160, 5)) -> Any:
     def laplacian(u: jax.Array) -> jax.Array:
         return (
             jnp.roll(u, 1, 0) + jnp.roll(u, -1, 0) + jnp.roll(u, 1, 1) + jnp.roll(u, -1, 1) - 4 * u

@@ -15,18 +15,18 @@ Array = jax.Array
 
 
 def cholesky(a: Array) -> list[Array]:
-    row, column = _places(a)
-    work, failures = a, []
+    row, columns, failures = _places(a)[0], [], []
     for k in range(len(a)):
-        own = _cut(work, k, 1)
-        pivot = _real(_cut(own, k))
-        failures.append(lax.le(pivot, _like(pivot, 0)))
+        rest = given = _cut(a, k, 1)
+        for own in columns:
+            rest = lax.sub(rest, lax.mul(own, _conjugate(_cut(own, k))))
+        pivot = _real(_cut(rest, k))
+        failures.append(_is(lax.le, pivot, 0))
         root = lax.sqrt(pivot)
-        own = _where(_is(lax.eq, row, k), _as(root, a), _over(own, root))
-        rest = lax.sub(work, lax.mul(own, _conjugate(lax.reshape(own, (1, len(a), *a.shape[2:])))))
-        work = _where(_is(lax.gt, column, k), rest, _where(_is(lax.eq, column, k), own, work))
-    # LAPACK leaves the upper triangle as it was.
-    factor = _where(lax.ge(row, column), work, a)
+        # LAPACK leaves the upper triangle as it was.
+        upper = _where(_is(lax.eq, row, k), _as(root, a), given)
+        columns.append(_where(_is(lax.gt, row, k), _over(rest, root), upper))
+    factor = lax.concatenate(columns, 1)
     failure = complex(np.nan, np.nan) if _is_complex(a) else np.nan
     return [_where(functools.reduce(lax.bitwise_or, failures), _like(a, failure), factor)]
 
@@ -118,21 +118,25 @@ def total(terms: Iterable[Array]) -> Array:
 
 def _reflection(x: Array, k: int) -> tuple[Array, Array, Array]:
     """Householder's vector and factor for a column from row `k`, and the entry that is left."""
-    own = [_cut(x, i) for i in range(k, len(x))]
-    parts = [p for y in own for p in ([lax.real(y), lax.imag(y)] if _is_complex(x) else [y])]
-    zero, sizes = _like(parts[0], 0), list(map(lax.abs, parts))
-    is_done = lax.eq(functools.reduce(lax.max, sizes[1:]), zero)
+
+    def parts_of(x: Array) -> list[Array]:
+        own = (_cut(x, i) for i in range(k, len(x)))
+        return [p for y in own for p in ([lax.real(y), lax.imag(y)] if _is_complex(x) else [y])]
+
+    first, *others = map(lax.abs, parts_of(x))
+    rest = functools.reduce(lax.max, others)
+    is_done, scale = _is(lax.eq, rest, 0), lax.max(first, rest)
     # Squares of the entries themselves could overflow or vanish.
-    scale = functools.reduce(lax.max, sizes)
-    norm = lax.mul(scale, lax.sqrt(total(lax.square(lax.div(p, scale)) for p in parts)))
-    norm = _where(_is(lax.eq, scale, np.inf), scale, norm)
-    is_negative = lax.lt(lax.div(_like(zero, 1), parts[0]), zero)
-    is_negative = lax.bitwise_or(is_negative, lax.lt(parts[0], zero))
-    beta = _where(is_negative, norm, lax.neg(norm))
-    gap = lax.sub(own[0], _as(beta, x))
-    v = _where(_is(lax.eq, _places(x)[0], k), _like(x, 1), lax.div(x, gap))
+    scale = _where(lax.bitwise_or(is_done, _is(lax.eq, scale, np.inf)), _like(scale, 1), scale)
+    parts = parts_of(scaled := _over(x, scale))
+    norm = lax.sqrt(total(map(lax.square, parts)))
+    # The sign of a zero counts too.
+    sign = lax.min(parts[0], lax.div(_like(norm, 1), parts[0]))
+    beta = _where(_is(lax.lt, sign, 0), norm, lax.neg(norm))
+    gap = lax.sub(_cut(scaled, k), _as(beta, x))
+    v = _where(_is(lax.eq, _places(x)[0], k), _like(x, 1), lax.div(scaled, gap))
     tau = _where(is_done, _like(x, 0), _over(lax.neg(gap), beta))
-    return _where(is_done, _like(x, 0), v), tau, _where(is_done, own[0], _as(beta, x))
+    return v, tau, _where(is_done, _cut(x, k), _as(lax.mul(beta, scale), x))
 
 
 def _largest_below(x: Array, k: int) -> Array:

@@ -103,7 +103,7 @@ def _as_written(eqn: JaxprEqn, step: Step) -> float:
         return PRICES.library_calls + PRICES.factored * (CPU.tile * count + own)
     if name == "dot_general":
         return _of_a_dot(Contraction.of(eqn), is_across=bool(rows))
-    if not rows or max(rows) >= CPU.lanes or _is_flat(eqn):
+    if not rows or max(rows) >= CPU.lanes or _is_flat(eqn) or is_complex(values[-1]):
         return PRICES.elementwise * size
     # Each short row is a loop of its own.
     has_rows = name in REDUCTIONS or name in JOINS or name in ("gather", "argmax", "argmin")

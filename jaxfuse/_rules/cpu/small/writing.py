@@ -26,7 +26,7 @@ _COMBINING = {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}
 _COMBINING |= {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
 
 # The passes over a matrix, and the kernels, that each step of a factorisation takes.
-_BY_STEP = {"cholesky": (4, 4), "lu": (8, 6), "qr": (8, 6)}
+_BY_STEP = {"cholesky": (2, 3), "lu": (8, 6), "qr": (8, 6)}
 
 
 class Writing(NamedTuple):
