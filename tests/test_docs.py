@@ -7,11 +7,15 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import jaxfuse
+import numpy as np
 import pytest
 from checks import assert_same
+from jaxfuse._base.compat import xla_cpu
 from jaxfuse._choose.offer import Offer
 from optional_nnx import Missing, nnx
+from rewriting import rules_used
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,6 +67,16 @@ def test_the_recipes_for_loops_are_rewritten_and_keep_their_values():
     for step, states in (names["solve"], x.reshape(-1, 32)), (names["improve"], x[0]):
         assert any(group.merged for group in jaxfuse.explain(step, weights, states).groups)
         assert_same(step(weights, states), jax.jit(step.__wrapped__)(weights, states))
+
+
+def test_the_scientific_recipes_are_rewritten_and_keep_their_values():
+    names, blocks = {}, blocks_of("docs/recipes.md")
+    exec("\n".join([blocks[0], *(x for x in blocks if "diffrax" in x)]), names)
+    readings = jnp.sin(jnp.arange(64 * 256 * 2.0)).reshape(64, 256, 2)
+    for step, x in (names["follow"], readings), (names["react"], jnp.array([0.04, 3e7, 1e4])):
+        np.testing.assert_allclose(step(x), jax.jit(step.__wrapped__)(x), atol=1e-4)
+        if xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL:
+            assert "small" in rules_used(step, x)
 
 
 def test_a_second_process_finds_the_rewritten_program_in_jaxs_cache(tmp_path):

@@ -1,5 +1,6 @@
 """Random programs for property tests: a list of steps, each of which adds values to a pool."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -51,7 +52,7 @@ LEAVES = [
     "batched",
     *("selected", "chain", "lookup", "depthwise", "stored", "attention", "decoder", "twins"),
     *("layers", "rollout", "windows", "pooled", "dropout", "sampler"),
-    *("formula", "distances", "complex", "two_axes"),
+    *("formula", "distances", "complex", "two_axes", "factorised", "ensemble"),
 ]
 BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad"]
 
@@ -299,6 +300,26 @@ class _Step:
     def two_axes(self, x):
         a, b = (jnp.stack([self.matrix(3, 4), self.matrix(3, 4)]) for _ in "ab")
         return [jnp.einsum("sti,stj->ij", jnp.sin(a), jnp.sin(b))]
+
+    def factorised(self, x):
+        a = jnp.tanh(self.matrix(3, 3)) / 4 + jnp.eye(3)
+        solve = functools.partial(jnp.linalg.solve, b=self.matrix(3, 4))
+        return [self.pick([solve, jnp.linalg.inv, jnp.linalg.cholesky])(a @ a.T)]
+
+    def ensemble(self, x):
+        """Sixteen members, each of which moves its own few entries about."""
+        moves = [
+            lambda y: y[::-1].T.reshape(y.shape),
+            lambda y: jnp.pad(y[1:], [(0, 1), (0, 0)]) + jnp.cumsum(y, 1) / 4,
+            lambda y: y.at[1].set(y.max(0)) + y[jnp.argmax(y[:, 0])],
+            lambda y: jnp.stack([y[0] * y[1], y[2], y.sum(0) / 4]),
+            lambda y: y @ y.T @ y / 8 + y[jnp.array([2, 0, 1])],
+            lambda y: lax.fori_loop(0, 2, lambda i, y: y.at[i].add(jnp.roll(y[i + 1], 1)), y),
+        ]
+        members = jnp.linspace(-1, 1, 16)[:, None, None] * self.matrix(3, 4) + self.matrix(3, 4)
+        for _ in range(self.count):
+            members = jnp.sin(jax.vmap(self.pick(moves))(members))
+        return [members.mean(0)]
 
     def unary(self, x):
         return [self.pick(UNARY)(x)]
