@@ -37,11 +37,11 @@ _SMALL, _LANES = "small matrices written out", "long axes moved last"
 TABLE = (
     Rule("recompute", "loops.recompute", _STORED, "first"),
     Rule("loops", "loops.in_step", "loops joined", "first", is_merge=True),
+    Rule("unstack", "loops.unstack", "layers unrolled", "instead"),
+    Rule("unroll", "cpu.unroll", "loops unrolled", "instead"),
     Rule("members", "cpu.members", "batches run one member at a time", "instead"),
     Rule("small", "cpu.small.in_loops", _SMALL, "instead"),
     Rule("lanes", "cpu.small.in_loops", _LANES, "instead"),
-    Rule("unstack", "loops.unstack", "layers unrolled", "instead"),
-    Rule("unroll", "cpu.unroll", "loops unrolled", "instead"),
     Rule("blocks", "loops.blocks", "loops cut into blocks", "instead", builds_on=("hoist",)),
     Rule("columns", "cpu.columns", "joined columns kept apart"),
     Rule("short", "cpu.short", "short sums written out"),

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Its rule
 
 @pytest.fixture(autouse=True)
 def comparing():
-    jaxfuse.enable(compare=True)
+    # These two would take a loop's dot before "tiny" does.
+    jaxfuse.enable(compare=True, without=["small", "lanes"])
     yield
     jaxfuse.disable()
 

@@ -144,9 +144,9 @@ def test_the_programs_reach_every_rule():
     merged = set()
     for kind, seed in itertools.product({*programs.LEAVES, "rnn"}, range(2)):
         fn = functools.partial(programs.run, [programs.Step(kind, seed, ())])
-        # At these sizes, these two take most dots before another rule sees them.
+        # At these sizes, these take most dots before another rule sees them.
         for each, rules in itertools.product(
-            [fn, gradient(fn)], [None, set(RULES) - {"short", "contract"}]
+            [fn, gradient(fn)], [None, set(RULES) - {"short", "contract", "small", "lanes"}]
         ):
             groups = jaxfuse.explain(
                 jaxfuse.combine_parallel(each, rules=rules), *programs.arguments()

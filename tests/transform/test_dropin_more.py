@@ -280,7 +280,8 @@ def test_thousands_of_dots_need_no_recursion(deep):
         return x
 
     square = jax.ShapeDtypeStruct((4, 4), jnp.float32)
-    report = jaxfuse.explain(jaxfuse.combine_parallel(fn, policy="always"), square, [square] * 3000)
+    fused = jaxfuse.combine_parallel(fn, policy="always", without=["small"])
+    report = jaxfuse.explain(fused, square, [square] * 3000)
     assert report.dots_after == (1500 if deep else 2)
 
 

@@ -62,7 +62,10 @@ class MemoryBudget:
         if offer.match.is_reserved:
             return None
         if offer.match.is_counted_by_the_compiler:
-            self._unplaced += bytes_stored(offer.added)
+            stored = list(bytes_stored(offer.added))
+            if (excess := max(stored, default=0) - self.limit) > 0:
+                return f"it needs memory, and is {display.size(excess)} over the budget"
+            self._unplaced += sum(stored)
             return None
         guessed = self._lifetimes.spans(offer)
         charged = self._worst.spans(offer, guessed) if self._worst else guessed

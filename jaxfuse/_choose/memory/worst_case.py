@@ -1,6 +1,6 @@
 """The most memory that the rewrites could add, whatever XLA fuses, copies or starts early."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 from jaxfuse._base.compat import Atom, aval, name_of
@@ -43,11 +43,13 @@ def bytes_touched(graph: Graph, sizes: Sizes) -> int:
     return sum(touched.values()) + largest
 
 
-def bytes_stored(eqns: Sequence[JaxprEqn]) -> int:
-    """All that these are made to store, at any depth."""
-    own = (eqn.outvars[0] for eqn in eqns if name_of(eqn) == "stored")
-    inner = (body.eqns for eqn in eqns for body in jaxprs_in_params(eqn.params))
-    return sum(entries(x) * width_of(x) for x in own) + sum(map(bytes_stored, inner))
+def bytes_stored(eqns: Sequence[JaxprEqn]) -> Iterator[int]:
+    """Of each value that these are made to store or to transpose, at any depth."""
+    for eqn in eqns:
+        if name_of(eqn) in ("stored", "transpose"):
+            yield entries(eqn.outvars[0]) * width_of(eqn.outvars[0])
+        for body in jaxprs_in_params(eqn.params):
+            yield from bytes_stored(body.eqns)
 
 
 def unpacked_bytes(graph: Graph) -> float:

@@ -69,7 +69,8 @@ def _ranges(cut: JaxprEqn) -> Iterator[tuple[Var, Any, Any]]:
         yield from ((x, params["axis"], range(*own)) for x, own in zip(cut.outvars, ends))
         return
     axes = [a for a, n in enumerate(shape(cut.outvars[0])) if n != shape(cut.invars[0])[a]]
-    if len(axes) != 1 or max(params["strides"] or [1]) > 1:
+    is_known = all(isinstance(start, int) for start in params["start_indices"])
+    if len(axes) != 1 or not is_known or set(params["strides"] or ()) - {1}:
         yield cut.outvars[0], None, None
     else:
         bounds = (params[key][axes[0]] for key in ("start_indices", "limit_indices"))
@@ -126,7 +127,7 @@ class _Cutter:
 
     def _cut(self, build: Builder, value: Atom, axis: int, part: range) -> Atom | None:
         is_spread = self.graph.producer(value, "broadcast_in_dim") and self._sources(value, axis)
-        if is_spread or self._joined.get((value, axis)) or self._parts(value, axis):
+        if is_spread or self.is_joined(value, axis, MOST_DEPTH):
             return self.piece(value, axis, part)
         sizes = shape(value)
         if len(part) == sizes[axis]:

@@ -52,6 +52,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         return None
     results = results_of(graph, found.eqns)
     dots = [each for each in found.eqns if name_of(each) in OPERATIONS]
+    # Without a weight's gradient, few values are kept, and XLA may fuse even those.
+    if all(dot.outvars[0] in found.axes for dot in dots):
+        return None
     held = _most_held(graph, found)
     counts = [n for n in range(2, found.points // LEAST_POINTS + 1) if found.points % n == 0]
     if held < pieces.LEAST_BYTES or not counts:

@@ -4,15 +4,16 @@ As written, every member takes as many steps as the slowest, and each step selec
 and the new value of every carry, which copies them all.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
-from jaxfuse._base.compat import Jaxpr, name_of
+from jaxfuse._base.compat import Atom, Jaxpr, name_of
 from jaxfuse._base.platforms import Work, copying
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import Builder, entries, shape
@@ -27,6 +28,14 @@ from jaxfuse._graph.splice import splice
 from jaxfuse._rules.cpu.small import prices
 
 OPERATIONS = ["scatter", "dynamic_update_slice", "scatter-add"]
+
+
+class Tie(NamedTuple):
+    """Axes that an equation takes for one."""
+
+    axes: list[tuple[Atom, int]]
+    # Whether each entry along them is treated alone, and alike.
+    may_be_cut: bool
 
 
 def match(loop: Loop, planner: Planner) -> Iterator[Match]:
@@ -70,42 +79,43 @@ def _work(nest: Nest, axes: Axes, members: int) -> Stated:
 
 def _followed(nest: Nest, loop: JaxprEqn) -> Axes | None:
     """None unless each operation treats each member alone."""
-    groups: list[list[tuple[Var, int]]] = []
-    # Axes that no member's own work may have: it would see those of the others.
-    barred: set[tuple[Var, int]] = set()
-    for eqn, graph in nest.home.items():
-        if eqn in nest.bodies:
-            for ends in nest.links(eqn):
-                rank = len(shape(ends[-1]))
-                groups += ([(x, len(shape(x)) - a) for x in ends] for a in range(1, rank + 1))
-                barred.update(
-                    (x, 0) for x in ends[:1] if isinstance(x, Var) and len(shape(x)) > rank
-                )
-            if members_of(eqn):
-                alike = nest.bodies[eqn][0].outputs[0], *eqn.outvars
-                groups += ([(x, axis) for x in alike] for axis in range(len(members_of(eqn))))
-            continue
-        labels = passing_axes(graph, eqn) or [[None] * len(shape(x)) for x in values_of(eqn)]
-        by_label: dict[object, list[tuple[Var, int]]] = {}
-        for x, own in zip(values_of(eqn), labels):
-            for axis, label in enumerate(own):
-                if shape(x)[axis] != 1:
-                    by_label.setdefault(label, []).append((x, axis))
-        for label, own in by_label.items():
-            is_kept = label is not None and label in labels[-1] and name_of(eqn) != "iota"
-            (groups.append if is_kept else barred.update)(own)
-    neighbours: dict[tuple[Var, int], list[list[tuple[Var, int]]]] = {}
-    for group in groups:
-        for item in group:
-            neighbours.setdefault(item, []).append(group)
+    ties: dict[tuple[Var, int], list[Tie]] = defaultdict(list)
+    for eqn in nest.home:
+        for tie in _ties(nest, eqn):
+            for value, axis in tie.axes:
+                if isinstance(value, Var):
+                    ties[value, axis].append(tie)
     found: dict[Var, int] = {}
-    pending = [(loop.outvars[0], 0)]
+    pending: list[tuple[Atom, int]] = [(loop.outvars[0], 0)]
     while pending:
-        item = value, axis = pending.pop()
-        if item in barred or not isinstance(value, Var) or found.setdefault(value, axis) != axis:
+        value, axis = pending.pop()
+        if not isinstance(value, Var) or found.setdefault(value, axis) != axis:
             return None
-        pending += (other for group in neighbours.pop(item, ()) for other in group)
+        for tie in ties.pop((value, axis), ()):
+            if not tie.may_be_cut:
+                return None
+            pending += tie.axes
     return found
+
+
+def _ties(nest: Nest, eqn: JaxprEqn) -> Iterator[Tie]:
+    if eqn in nest.bodies:
+        for ends in nest.links(eqn):
+            rank = len(shape(ends[-1]))
+            yield from (Tie([(x, len(shape(x)) - 1 - a) for x in ends], True) for a in range(rank))
+            if len(shape(ends[0])) > rank:
+                yield Tie([(ends[0], 0)], False)
+        for axis in range(len(members_of(eqn))):
+            yield Tie([(x, axis) for x in (nest.bodies[eqn][0].outputs[0], *eqn.outvars)], True)
+        return
+    values = values_of(eqn)
+    labels = passing_axes(nest.home[eqn], eqn) or [[None] * len(shape(x)) for x in values]
+    by_label: dict[Hashable, list[tuple[Atom, int]]] = defaultdict(list)
+    for x, own in zip(values, labels):
+        for axis, label in enumerate(own):
+            by_label[label] += [(x, axis)] * (shape(x)[axis] != 1)
+    for label, own in by_label.items():
+        yield Tie(own, label is not None and label in labels[-1] and name_of(eqn) != "iota")
 
 
 def _in_turn(*operands: jax.Array, body: Jaxpr, axes: tuple[int | None, ...]) -> list[jax.Array]:

@@ -27,7 +27,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         return None
     before, after = prices.of_region(nest, region)
     after += prices.of_added_launches(nest, region)
-    if graph.runs * (before - after) < CPU.prices.waits:
+    if not is_worth_it(graph, before - after):
         return None
     eqns = sorted(region.steps, key=graph.position.__getitem__)
     return Match(
@@ -38,6 +38,11 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         is_counted_by_the_compiler=True,
         stated=Stated(Work(seconds=before), Work(seconds=after)),
     )
+
+
+def is_worth_it(graph: Graph, saving: float) -> bool:
+    """A smaller saving is lost in the time that any call takes."""
+    return graph.runs * saving >= CPU.prices.waits
 
 
 def rule_for(region: Region) -> str:

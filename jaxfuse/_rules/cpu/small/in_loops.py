@@ -6,12 +6,14 @@ small matrix gains little until the last such call is gone.
 
 from collections.abc import Iterator, Sequence, Set
 
-from jax.extend.core import Var
+from jaxfuse._base import compat
 from jaxfuse._base.compat import xla_cpu
 from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.following import Nest, can_be_opened
+from jaxfuse._graph.graph import Graph
+from jaxfuse._graph.load import is_unpacking
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.predicates import with_one_predicate
@@ -24,11 +26,9 @@ OPERATIONS = in_graphs.OPERATIONS
 
 def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     eqn, graph = loop.eqn, loop.outer
-    # Packed weights have been stored for the dots that read them.
-    is_packed = any(
-        isinstance(x, Var) and graph.path_of(x) and graph.is_packed([x]) for x in eqn.invars
-    )
-    if is_packed or loop.body.like in planner.laid_out or not can_be_opened(graph, eqn):
+    if loop.body.like in planner.laid_out or not can_be_opened(graph, eqn):
+        return
+    if planner.once(_has_packed_weights, graph.program):
         return
     nest = Nest(graph, [eqn], planner.options, with_one_predicate)
     regions = [x for x in regions_of(nest) if planner.uses(in_graphs.rule_for(x))]
@@ -44,7 +44,7 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
 
     gaining = {x for x, (before, after) in seconds.items() if _gains(before, after + added[x])}
     best = min(filter(None, [gaining, gaining | (needed or set())]), key=time_with, default=None)
-    if best is None:
+    if best is None or not in_graphs.is_worth_it(graph, time_with(set()) - time_with(best)):
         return
     others = nest.home.keys() - {x for region in regions for x in region.steps}
     rest = prices.of_the_rest(nest, others, planner.estimators[0])
@@ -76,6 +76,11 @@ def _needed_for_one_kernel(nest: Nest, regions: Sequence[Region]) -> set[Region]
     if not (xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL and calls <= inline.keys()):
         return None
     return {region for x, region in inline.items() if calls and prices.may_call_a_library(x)}
+
+
+def _has_packed_weights(program: Graph) -> bool:
+    """Those have been stored for the dots that read them."""
+    return compat.contains(program.like, is_unpacking)
 
 
 def _gains(before: float, after: float) -> bool:

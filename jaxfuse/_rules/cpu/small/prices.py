@@ -117,6 +117,8 @@ def _of_a_dot(dot: Contraction, is_across: bool) -> float:
         return call + PRICES.complex_products * products + PRICES.gathered * entries(dot.result) / 2
     if call and count > 1 and not (dot.has_a_vector or xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL):
         return call * count + PRICES.multiplications * products
+    if not (call or is_across) and count == 1:
+        return PRICES.elementwise * products
     if not call or min(columns, depth) < CPU.tile:
         return call + PRICES.fused_products * products
     return call + PRICES.multiplications * products * max(1, is_across * CPU.panel / columns)

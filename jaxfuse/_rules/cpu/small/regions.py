@@ -59,7 +59,8 @@ def regions_of(nest: Nest) -> list[Region]:
                 linked.update(own)
         elif step := _step(graph, eqn):
             steps[eqn] = step
-            join([eqn, *(x for x, a in zip(values_of(eqn), step.lanes) if is_moved(x, a))])
+            moved = (x for x, lane in zip(values_of(eqn), step.lanes) if is_moved(x, lane))
+            join([eqn, *(x for x in moved if isinstance(x, Var))])
     found: dict[object, Region] = {}
     for item in list(leaders):
         region = found.setdefault(leader(item), Region())

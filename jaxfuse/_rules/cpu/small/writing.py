@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 from jaxfuse._base.compat import aval, name_of
 from jaxfuse._base.platforms import CPU
 from jaxfuse._graph.builder import entries, shape
+from jaxfuse._graph.contraction import Contraction
 from jaxfuse._graph.following import matrices_of, values_of
 from jaxfuse._graph.primitives import FACTORISATIONS
 from jaxfuse._graph.sharding import Labels
@@ -53,7 +54,8 @@ def way_to_write(eqn: JaxprEqn, labels: Labels) -> Writing | None:
         return _lookup(eqn, labels)
     if name == "dot_general":
         types = {aval(x).dtype.name for x in values}
-        if len(types) > 1 or types.isdisjoint(_FLOATS):
+        sides = (math.prod(x.sizes(x.free)) for x in Contraction.of(eqn).operands)
+        if len(types) > 1 or types.isdisjoint(_FLOATS) or min(sides) > CPU.tile:
             return None
     elif name.removeprefix("reduce_") not in _COMBINING or not eqn.params.get("axes"):
         return None
