@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Shape, aval, name_of
@@ -75,7 +76,7 @@ def passing_axes(graph: Graph, eqn: JaxprEqn) -> Labels | None:
 
 
 def _is_a_key(value: Atom) -> bool:
-    return jax.dtypes.issubdtype(aval(value).dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(aval(value).dtype, jax.dtypes.prng_key)
 
 
 def _without(labels: Sequence[Sequence[Hashable]], dropped: Any) -> Labels:

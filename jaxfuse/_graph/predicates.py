@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.core
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxfuse._base import compat

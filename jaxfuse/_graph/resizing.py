@@ -17,7 +17,7 @@ Axes = Mapping[Var, int]
 
 def cut_to(eqn: JaxprEqn, size: int, first: int | None, last: int | None) -> dict[str, Any]:
     """Its parameters, if this axis of its first operand and this of its result have this size."""
-    axes = dict.fromkeys(("limit_indices", "slice_sizes"), first)
+    axes: dict[str, int | None] = dict.fromkeys(("limit_indices", "slice_sizes"), first)
     if not name_of(eqn).startswith("random_"):
         axes |= dict.fromkeys(("shape", "new_sizes"), last)
     return {

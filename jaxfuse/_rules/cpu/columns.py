@@ -37,10 +37,9 @@ _OPAQUE = SCATTERS | {"gather", "dot_general"}
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     source = eqn.invars[0]
-    is_large = isinstance(source, Var) and entries(source) >= CPU.cached_entries
-    if not is_large or graph.mesh is not None or graph.producer(source) is None:
+    if not isinstance(source, Var) or entries(source) < CPU.cached_entries:
         return None
-    if not is_on_one_device([source]):
+    if graph.mesh is not None or not (graph.producer(source) and is_on_one_device([source])):
         return None
     graph.settle()
     cuts = list(dict.fromkeys(graph.users.get(source, [None])))
@@ -118,7 +117,7 @@ class _Cutter:
         if _gives_zeros(eqn, [x is None for x in operands]):
             return None
         if name_of(eqn) in ("add", "add_any") and None in operands:
-            return build.broadcast(operands[0] or operands[1], sizes, range(len(sizes)))
+            return build.broadcast(next(filter(None, operands)), sizes)
         given = [
             new or _zeros(build, x, with_item(shape(x), a, len(part)))
             for new, (x, a) in zip(operands, sources)

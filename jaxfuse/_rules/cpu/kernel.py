@@ -119,7 +119,7 @@ def _as_one(graph: Graph, run: Sequence[JaxprEqn], constants: Set[JaxprEqn]) -> 
     return dict(zip(results, Builder(graph, unscoped(run[0])).emit_all(kernel_p, used, body=body)))
 
 
-def _tagged(*operands: jax.Array, body: Jaxpr) -> list[jax.Array]:
+def _tagged(*operands: jax.Array, body: Jaxpr) -> list[Any]:
     """If XLA finds that the body cannot be one kernel after all, it ignores the tag."""
     first, *others = jit(functools.partial(compat.evaluate, body))(*operands)
     return [set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false"), *others]
@@ -135,7 +135,7 @@ mlir.register_lowering(kernel_p, mlir.lower_fun(_tagged, multiple_results=True))
 
 def example_ranked_at_each_step(size: Any = (6, 3), steps: Any = (200, 3)) -> Any:
     def ranked(x: jax.Array) -> jax.Array:
-        def step(x: jax.Array, _: None) -> tuple[jax.Array, None]:
+        def step(x: jax.Array, _: Any) -> tuple[jax.Array, None]:
             y = jnp.sort(x)
             for _ in range(4):
                 y = jnp.concatenate([y[1:], y.mean(keepdims=True)]) / 2 + y.mean() / 4

@@ -6,6 +6,7 @@ or matrix, and masks what it must not touch, so that there is little to compile.
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -173,7 +174,7 @@ def _cut(x: Array, index: int, axis: int = 0) -> Array:
     return lax.slice_in_dim(x, index, index + 1, axis=axis)
 
 
-def _where(*operands: Array | np.generic) -> Array:
+def _where(*operands: Array | np.number) -> Array:
     sizes = np.broadcast_shapes(*(x.shape for x in operands))
     return lax.select(*(lax.broadcast_in_dim(x, sizes, range(x.ndim)) for x in operands))
 
@@ -182,7 +183,7 @@ def _is(compare: Callable[..., Array], x: Array, number: float) -> Array:
     return compare(x, _like(x, number))
 
 
-def _like(x: Array | np.generic, number: complex) -> np.generic:
+def _like(x: Array | np.number, number: complex) -> Any:
     return x.dtype.type(number)
 
 

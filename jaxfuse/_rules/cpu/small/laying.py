@@ -1,23 +1,21 @@
 """Add the equations of some regions to their graphs, with each lane last."""
 
 from collections.abc import Collection, Mapping, Sequence, Set
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, Jaxpr, aval, name_of
-from jaxfuse._base.platforms import CPU
 from jaxfuse._graph.bodies import bodies_of, body_params
 from jaxfuse._graph.builder import Builder, shape
 from jaxfuse._graph.following import Nest, passing_axes, values_of
 from jaxfuse._graph.graph import Fact, Graph, unscoped
 from jaxfuse._graph.match import Replacements
-from jaxfuse._graph.primitives import ARITHMETIC, ELEMENTWISE, JOINS
 from jaxfuse._graph.relabelling import Order, reordered, with_last
-from jaxfuse._graph.rereading import FUSED, worth_storing
 from jaxfuse._graph.resizing import results_of
 from jaxfuse._graph.splice import splice_in
 from jaxfuse._graph.storing import stored_p
-from jaxfuse._rules.cpu.small.pairs import in_pairs
-from jaxfuse._rules.cpu.small.regions import Region, Step, has_a_plain_type, is_moved, lane_of
+from jaxfuse._rules.cpu.small.finishing import finished
+from jaxfuse._rules.cpu.small.regions import Region, Step, is_moved, lane_of
 from jaxfuse._rules.cpu.small.writing import written_out
 
 
@@ -33,7 +31,7 @@ def laid_out(nest: Nest, regions: Collection[Region], eqns: Sequence[JaxprEqn]) 
             layer.add(eqn)
         ends = results_of(graph, eqns)
         results = [layer.get(x, None, graph.definition[x]) for x in ends]
-        return dict(zip(ends, _finished(graph, results)))
+        return dict(zip(ends, finished(graph, results, layer.untouched)))
     finally:
         graph.withheld = withheld
 
@@ -47,6 +45,8 @@ class _Layer:
         self.nest, self.steps, self.linked, self.graph = nest, steps, linked, graph
         # For each old value, its copies, by the axis that is last in them.
         self.made: dict[Var, dict[int | None, Atom]] = {}
+        # The copies of equations that are in no region.
+        self.untouched: set[JaxprEqn] = set()
 
     def get(self, value: Atom, lane: int | None, user: JaxprEqn) -> Atom:
         rank, build = len(shape(value)), Builder(self.graph, user)
@@ -87,6 +87,7 @@ class _Layer:
                 params = params | body_params(eqn, bodies)
             made = [Var(_type(x, lane)) for x, lane in zip(eqn.outvars, lanes[count:])]
             results = self.graph.add(eqn.replace(list(operands), made, params=params))
+            self.untouched.update(map(self.graph.source, () if step else results))
         for old, lane, new in zip(eqn.outvars, lanes[count:], results):
             self.made[old] = {lane: new}
 
@@ -144,35 +145,11 @@ class _Layer:
             layer.get(x, None if lane is None or is_a_test else lane_of(x), unscoped(eqn))
             for x, lane in zip(old.outputs, lanes)
         ]
-        graph.set_outputs(_finished(graph, outputs))
+        graph.set_outputs(finished(graph, outputs, layer.untouched))
         return graph.to_jaxpr()
 
 
-def _finished(graph: Graph, results: Sequence[Atom]) -> list[Atom]:
-    """In real pairs, and with each value stored that takes longer to compute again."""
-    results = in_pairs(graph, graph.added_for(results), results)
-    eqns = graph.added_for(results)
-    operations: dict[Atom, int] = {}
-    for eqn in (eqn for eqn in eqns if name_of(eqn) in FUSED):
-        own = (name_of(eqn) in ELEMENTWISE) * (1 if name_of(eqn) in ARITHMETIC else CPU.tile)
-        own += sum(operations.get(x, 0) for x in eqn.invars if isinstance(x, Var))
-        operations.update(dict.fromkeys(eqn.outvars, min(own, CPU.lanes)))
-
-    def pays(eqn: JaxprEqn, times: float) -> bool:
-        (x, *_), name = eqn.outvars, name_of(eqn)
-        is_made = name in ELEMENTWISE - {"complex"} or name in JOINS
-        return is_made and has_a_plain_type(x) and operations[x] * (times - 1) >= CPU.tile
-
-    kept, values = worth_storing(eqns, results, pays), {}
-    for eqn in eqns:
-        values.update((x, x) for x in eqn.invars if isinstance(x, Var) and x not in values)
-        graph.replay([eqn], values)
-        for x in kept.keys() & eqn.outvars:
-            values[x] = Builder(graph, eqn).emit(stored_p, values[x])
-    return [values.get(x, x) if isinstance(x, Var) else x for x in results]
-
-
-def _type(value: Atom, lane: int | None) -> object:
+def _type(value: Atom, lane: int | None) -> Any:
     if lane is None:
         return aval(value)
     sizes = shape(value)

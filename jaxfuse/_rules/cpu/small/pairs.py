@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal
 from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._graph.builder import Builder, shape, zero_for
-from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import CUTS, JOINS, VIEWS
 
 # These treat the real parts and the imaginary parts alike, and apart.
@@ -15,26 +14,12 @@ _PART_BY_PART = VIEWS | JOINS | CUTS | {"add", "add_any", "sub", "neg", "select_
 _PART_BY_PART |= {"slice", "pad", "rev", "dynamic_slice", "stored", "copy"}
 
 
-def in_pairs(graph: Graph, eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[Atom]:
-    """`results` anew. `eqns` lead to them, and become real wherever they can."""
-    if not any(is_complex(x) for eqn in eqns for x in eqn.outvars):
-        return list(results)
-    values: dict[Var, Atom] = {}
-    for eqn in eqns:
-        operands = [values.get(x, x) if isinstance(x, Var) else x for x in eqn.invars]
-        if (made := _on_parts(Builder(graph, eqn), eqn, operands)) is not None:
-            values.update(zip(eqn.outvars, made))
-        else:
-            values.update((x, new) for x, new in zip(eqn.invars, operands) if isinstance(x, Var))
-            graph.replay([eqn], values)
-    return [values.get(x, x) if isinstance(x, Var) else x for x in results]
-
-
 def is_complex(x: Atom) -> bool:
     return getattr(getattr(aval(x), "dtype", None), "kind", "") == "c"
 
 
-def _on_parts(build: Builder, eqn: JaxprEqn, operands: Sequence[Atom]) -> list[Atom] | None:
+def on_parts(build: Builder, eqn: JaxprEqn, operands: Sequence[Atom]) -> list[Atom] | None:
+    """Its results from real operations, or None if it has no such form."""
     name, do = name_of(eqn), build.apply
     if not any(map(is_complex, (*operands, *eqn.outvars))):
         return None

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, aval, name_of
@@ -69,7 +68,20 @@ def regions_of(nest: Nest) -> list[Region]:
         elif isinstance(item, Var):
             region.values[item] = None
             region.linked.update({item} & linked)
-    return [region for region in found.values() if region.steps]
+    return [region for region in found.values() if region.steps and not _is_of_pairs(region)]
+
+
+def _is_of_pairs(region: Region) -> bool:
+    """Whether it makes values with two long axes from far smaller ones. XLA need never store those.
+
+    "short" has a form for them that keeps it so.
+    """
+    made = {x for eqn in region.steps for x in eqn.outvars} - region.linked
+    given = (x for eqn in region.steps for x in eqn.invars if isinstance(x, Var) and x not in made)
+    most = CPU.lanes * max(map(entries, given), default=0)
+    return any(
+        entries(x) > most and sum(n >= CPU.lanes for n in shape(x)) > 1 for x in region.values
+    )
 
 
 def lane_of(value: Atom) -> int | None:
@@ -134,4 +146,4 @@ def has_a_plain_type(value: Atom) -> bool:
 
 def is_narrow_float(value: Atom) -> bool:
     dtype = aval(value).dtype
-    return jax.dtypes.issubdtype(dtype, jnp.floating) and dtype.itemsize < CPU.working_bytes
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < CPU.working_bytes
