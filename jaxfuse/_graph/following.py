@@ -14,7 +14,7 @@ from jaxfuse._graph.builder import is_on_device, shape
 from jaxfuse._graph.graph import Graph, explicit_spec
 from jaxfuse._graph.load import Loader
 from jaxfuse._graph.loop import steps_of
-from jaxfuse._graph.primitives import CUMULATIVE, ELEMENTWISE, FACTORISATIONS, SCATTERS
+from jaxfuse._graph.primitives import CUMULATIVE, ELEMENTWISE, FACTORISATIONS, REDUCTIONS, SCATTERS
 from jaxfuse._graph.sharding import Labels, axis_labels
 
 # Their operands and results all start with the same axes, and treat each entry of those alone.
@@ -72,7 +72,15 @@ def passing_axes(graph: Graph, eqn: JaxprEqn) -> Labels | None:
         labels = _without(labels, params.get("dimensions", padded))
     sizes: dict[Hashable, Any] = {}
     pairs = (pair for own in zip(labels, shapes) for pair in zip(*own))
-    return _without(labels, {x for x, size in pairs if sizes.setdefault(x, size) != size})
+    resized = {x for x, size in pairs if sizes.setdefault(x, size) != size}
+    # The first operand and the results must all have an axis, and so must an update.
+    needed = [labels[0], *labels[len(eqn.invars) :]]
+    needed += labels[1:2] * (name == "dynamic_update_slice") + labels[2:3] * (name in SCATTERS)
+    if name == "gather":
+        needed[0] = [*labels[0], *labels[1]]
+    is_reduced = name in REDUCTIONS or name in ("argmax", "argmin")
+    partial = {x for x in sizes if not (is_reduced or all(x in own for own in needed))}
+    return _without(labels, resized | partial)
 
 
 def _is_a_key(value: Atom) -> bool:

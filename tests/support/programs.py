@@ -316,9 +316,16 @@ class _Step:
             lambda y: y @ y.T @ y / 8 + y[jnp.array([2, 0, 1])],
             lambda y: lax.fori_loop(0, 2, lambda i, y: y.at[i].add(jnp.roll(y[i + 1], 1)), y),
         ]
+        is_cut = self.rng.random() < 0.5
         members = jnp.linspace(-1, 1, 16)[:, None, None] * self.matrix(3, 4) + self.matrix(3, 4)
         for _ in range(self.count):
             members = jnp.sin(jax.vmap(self.pick(moves))(members))
+            if is_cut:
+                # These go across the members.
+                start = jnp.argmax(members[:, 0, 0]), 0, 0
+                part = lax.dynamic_slice(members, start, (2, 3, 4))
+                members = lax.dynamic_update_slice(members, 2 * part[::-1], start)
+                members += members.reshape(12, 16).T.reshape(16, 3, 4)
         return [members.mean(0)]
 
     def unary(self, x):
