@@ -175,3 +175,14 @@ def test_gradients_are_written_out_too(fn):
     gradient = jax.grad(lambda a: jnp.sin(fn(a @ a.mT + jnp.eye(4))).sum())
     np.testing.assert_allclose(*both(gradient, a), atol=1e-11)
     assert "lapack" not in jax.jit(jaxfuse.combine_parallel(gradient)).lower(a).as_text()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_complex_values_are_the_same_as_pairs(dtype):
+    def fn(x):
+        z = lax.conj(x) * (1 + 2j) - jnp.exp(1j * x[::-1])
+        return jnp.concatenate([z.sum(0, keepdims=True), jnp.where(z.real > 0, -z, x)[1:] @ z])
+
+    x, fused = normal(3, 3, dtype=dtype).astype(dtype), jaxfuse.combine_parallel(jax.vmap(fn))
+    assert "lanes" in rules_used(fused, x)
+    np.testing.assert_allclose(fused(x), jax.vmap(fn)(x), rtol=1e-4, atol=1e-4)

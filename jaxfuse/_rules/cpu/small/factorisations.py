@@ -46,8 +46,7 @@ def lu(a: Array) -> list[Array]:
         order = _exchanged(order, k, place, _row_at(order, place, k))
         # Below a pivot of zero there are only zeros, which stay.
         pivot = _cut(top, k, 1)
-        inverse = lax.div(_like(a, 1), _where(_is(lax.eq, pivot, 0), _like(a, 1), pivot))
-        scales = lax.mul(_cut(a, k, 1), inverse)
+        scales = lax.div(_cut(a, k, 1), _where(_is(lax.eq, pivot, 0), _like(a, 1), pivot))
         rest = _where(_is(lax.eq, column, k), scales, lax.sub(a, lax.mul(scales, top)))
         is_changed = lax.bitwise_and(_is(lax.gt, row, k), _is(lax.ge, column, k))
         a = _where(is_changed, rest, a)

@@ -29,7 +29,7 @@ def on_parts(build: Builder, eqn: JaxprEqn, operands: Sequence[Atom]) -> list[At
     if name not in _PART_BY_PART and name not in ("real", "imag", "conj", "mul", "dot_general"):
         return None
     if (
-        name in ("mul", "dot_general")
+        name in ("mul", "dot_general", "conj")
         and len({aval(x).dtype for x in (*operands, *eqn.outvars)}) > 1
     ):
         return None
