@@ -25,6 +25,8 @@ READS_A_TURNED_LEFT_OPERAND = _VERSION >= (0, 11)
 # XLA compiles a loop as one kernel at any size, with scatters and batches of tiny dots in it.
 # Before, it must touch under 1 KiB. A tag can force more, but may then abort the process.
 MAKES_LARGE_LOOPS_ONE_KERNEL = _VERSION >= (0, 12)
+# A pivot that is NaN makes all of a Cholesky factor NaN, and not only what follows it.
+FAILS_AT_A_NAN_PIVOT = _VERSION >= (0, 12)
 # XLA's max pooling of a large array may skip a NaN.
 POOLING_MAY_DROP_NANS = _VERSION < (0, 12)
 # Before a large maximum or minimum, its arithmetic on 8-bit integers saturates and does not wrap.

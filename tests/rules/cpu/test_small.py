@@ -164,6 +164,7 @@ def test_a_missing_value_stays_in_its_own_matrix(name, value):
     for plain, ours in zip(*map(jax.tree.leaves, both(FAILING[name], a.astype("float32")))):
         # Builds of LAPACK differ in which entries of an LU factor it reaches.
         assert name == "inv" or np.isfinite(ours[np.isfinite(plain)]).all()
+        assert name != "cholesky" or (np.isfinite(ours) == np.isfinite(plain)).all()
         np.testing.assert_allclose(ours[160:], plain[160:], atol=1e-4)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jaxfuse._base.compat import xla_cpu
 
 Array = jax.Array
 
@@ -23,6 +24,7 @@ def cholesky(a: Array) -> list[Array]:
             rest = lax.sub(rest, lax.mul(own, _conjugate(_cut(own, k))))
         pivot = _real(_cut(rest, k))
         failures.append(_is(lax.le, pivot, 0))
+        failures += [lax.ne(pivot, pivot)] * xla_cpu.FAILS_AT_A_NAN_PIVOT
         root = lax.sqrt(pivot)
         # LAPACK leaves the upper triangle as it was.
         upper = _where(_is(lax.eq, row, k), _as(root, a), given)
