@@ -12,6 +12,7 @@ from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Form, Match, Stated
+from jaxfuse._rules.cpu.small.regions import is_narrow_float
 from jaxfuse._rules.named import Named
 
 OPERATIONS = ["triangular_solve"]
@@ -23,7 +24,8 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         factor, axes = spread.invars[0], [axes[a] for a in spread.params["broadcast_dimensions"]]
     whole, sizes = shape(eqn.invars[0]), dict(zip(axes, shape(factor)))
     shared = tuple(a for a, size in enumerate(whole[:-2]) if sizes.get(a, 1) != size)
-    if not shared:
+    # In a narrower type XLA inverts blocks of the matrix, which spreads a NaN differently.
+    if not shared or is_narrow_float(b):
         return None
     count, uses = math.prod(whole[:-2]), math.prod(whole[a] for a in shared)
     # As written, each matrix is copied, and then read by a call of its own.
@@ -53,6 +55,8 @@ def example_shared_covariance(count: Any = (300, 5), size: Any = (24, 3)) -> Any
         low = jnp.broadcast_to(
             root / size + 2 * jnp.eye(size, dtype=root.dtype), (count, size, size)
         )
+        # With many columns, some builds of LAPACK make a NaN of an infinity.
+        x = jnp.where(jnp.isinf(x), jnp.nan, x)
         return lax.linalg.triangular_solve(
             low, x[..., None].astype(low.dtype), left_side=True, lower=True
         )

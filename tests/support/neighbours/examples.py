@@ -498,9 +498,9 @@ def dropout(rows, columns):
 
 
 def well_conditioned(a):
-    """With the diagonal raised, whatever the data."""
+    """Whatever the data. Builds of LAPACK differ on NaNs, which `test_small.py` tries."""
     size = a.shape[-1]
-    return a / (1 + abs(a)) + (size + 1) * jnp.eye(size, dtype=a.dtype)
+    return jnp.nan_to_num(a / (1 + abs(a))) + (size + 1) * jnp.eye(size, dtype=a.dtype)
 
 
 @example("small", "cpu.small.in_graphs", count=(600, 18), size=(3, 2), columns=2)
@@ -560,6 +560,6 @@ def stepped_ensemble(members, steps, size):
 @example("lanes", "cpu.small.in_graphs", points=(20_000, 18), size=(5, 3))
 def mixture_density(points, size):
     def density(x, weights):
-        return jax.nn.logsumexp(jax.nn.log_softmax(x, 1) + weights, 1)
+        return jax.nn.logsumexp(jax.nn.log_softmax(x, 1) + weights, 1) + 1
 
     return density, [(points, size), (size,)]
