@@ -179,7 +179,7 @@ def main() -> None:
     timed = [name for name in names if name not in ("relax", "read")]
     for suite, name, count, mean, worst, least in summary(results["workloads"], timed):
         print(
-            f"{suite:16}{name:8}{count:3} workloads, mean {mean:.2f}x, worst {least:.2f}x ({worst})"
+            f"{suite:22}{name:8}{count:3} workloads, mean {mean:.2f}x, worst {least:.2f}x ({worst})"
         )
     if "auto" in names:
         print("Too slow to compile:", ", ".join(slow_to_compile(results["workloads"])) or "none")

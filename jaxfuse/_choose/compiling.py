@@ -22,7 +22,7 @@ from jaxfuse._graph.primitives import CUTS, JOINS
 # Below the second and the 100% that we promise, to cover our own time and the estimate's error.
 FREE_SECONDS, FREE_SHARE = 0.7, 0.9
 # The operations that JAX or XLA expands these into.
-EXPANDED = {"scan": 20, "while": 10, "cond": 10, "random_bits": 140, "stored": 20}
+EXPANDED = {"scan": 20, "while": 10, "cond": 10, "random_bits": 140, "stored": 10}
 # Each piece of a cut is read at another place, so no two share a kernel.
 OPERATIONS_IN_A_KERNEL = 5
 

@@ -48,7 +48,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         )
     )
     stated = Stated(
-        arithmetic + Work(kernels=kernels), arithmetic + Work(kernels=1 + kernels / 4), 0
+        arithmetic + Work(kernels=kernels),
+        arithmetic + Work(kernels=1 + kernels * prices.SHARE_IN_A_KERNEL),
+        0,
     )
     return Match(
         functools.partial(_as_one, graph, run, constants),

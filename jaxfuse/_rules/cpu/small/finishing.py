@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base.compat import Atom, name_of
 from jaxfuse._base.platforms import CPU
-from jaxfuse._graph.builder import Builder
+from jaxfuse._graph.builder import Builder, entries
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.primitives import ARITHMETIC, ELEMENTWISE, JOINS
 from jaxfuse._graph.rereading import FUSED, worth_storing
@@ -31,7 +31,7 @@ def finished(graph: Graph, results: Sequence[Atom], untouched: set[JaxprEqn]) ->
         x, name = eqn.outvars[0], name_of(eqn)
         is_made = (name in ELEMENTWISE and name != "complex") or name in JOINS
         is_costly = operations[x] * (times - 1) >= CPU.tile
-        return is_made and is_costly and eqn not in untouched and has_a_plain_type(x)
+        return is_made and is_costly and has_a_plain_type(x) and _is_ours(eqn, untouched)
 
     kept = worth_storing(eqns, results, pays)
 
@@ -40,7 +40,12 @@ def finished(graph: Graph, results: Sequence[Atom], untouched: set[JaxprEqn]) ->
             return None
         return [build.emit(stored_p, build.emit(eqn.primitive, *operands, **eqn.params))]
 
-    return _replayed(graph, results, untouched, store)
+    return _replayed(graph, results, set(), store)
+
+
+def _is_ours(eqn: JaxprEqn, untouched: set[JaxprEqn]) -> bool:
+    """A tiny value may be stored wherever it is, since our new equations read it many times."""
+    return eqn not in untouched or entries(eqn.outvars[0]) <= CPU.fused_matrix_entries
 
 
 def _replayed(

@@ -7,7 +7,7 @@ small matrix gains little until the last such call is gone.
 from collections.abc import Iterator, Sequence, Set
 
 from jaxfuse._base import compat
-from jaxfuse._base.compat import xla_cpu
+from jaxfuse._base.compat import name_of, xla_cpu
 from jaxfuse._base.platforms import CPU, Work
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.bodies import bodies_of
@@ -17,6 +17,7 @@ from jaxfuse._graph.load import is_unpacking
 from jaxfuse._graph.loop import Loop
 from jaxfuse._graph.match import Match, Replacements, Stated
 from jaxfuse._graph.predicates import with_one_predicate
+from jaxfuse._graph.primitives import FACTORISATIONS
 from jaxfuse._rules.cpu.small import in_graphs, prices
 from jaxfuse._rules.cpu.small.laying import laid_out
 from jaxfuse._rules.cpu.small.regions import Region, regions_of
@@ -33,7 +34,9 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
     nest = Nest(graph, [eqn], planner.options, with_one_predicate)
     regions = [x for x in regions_of(nest) if planner.uses(in_graphs.rule_for(x))]
     seconds = {region: prices.of_region(nest, region) for region in regions}
-    added = {region: prices.of_added_launches(nest, region) for region in regions}
+    is_joined = xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL and planner.uses("kernel")
+    share = prices.SHARE_IN_A_KERNEL if is_joined else 1
+    added = {region: share * prices.of_added_launches(nest, region) for region in regions}
     needed = _needed_for_one_kernel(nest, regions)
     launches = prices.of_launches(nest, nest.home)
 
@@ -44,7 +47,11 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
 
     gaining = {x for x, (before, after) in seconds.items() if _gains(before, after + added[x])}
     best = min(filter(None, [gaining, gaining | (needed or set())]), key=time_with, default=None)
-    if best is None or not in_graphs.is_worth_it(graph, time_with(set()) - time_with(best)):
+    if best is None:
+        return
+    # A solver's loops take far more steps than a `while_loop` is taken to have.
+    is_a_solver = any(name_of(x) in FACTORISATIONS for region in best for x in region.steps)
+    if not (is_a_solver or in_graphs.is_worth_it(graph, time_with(set()) - time_with(best))):
         return
     others = nest.home.keys() - {x for region in regions for x in region.steps}
     rest = prices.of_the_rest(nest, others, planner.estimators[0])
@@ -59,6 +66,8 @@ def match(loop: Loop, planner: Planner) -> Iterator[Match]:
         replacements,
         [eqn],
         rules=["small" if "small" in map(in_graphs.rule_for, best) else "lanes"],
+        # Each region that gains by itself has had to reach the margin already.
+        is_same_work=is_a_solver and best == gaining,
         is_counted_by_the_compiler=True,
         stated=Stated(Work(seconds=rest + time_with(set())), Work(seconds=rest + time_with(best))),
     )

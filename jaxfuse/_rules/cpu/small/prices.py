@@ -23,6 +23,8 @@ from jaxfuse._rules.cpu.small.pairs import is_complex
 from jaxfuse._rules.cpu.small.regions import Region, Step, is_moved
 
 PRICES = CPU.prices
+# What is left of the time to start an operation, once "kernel" has joined it with its neighbours.
+SHARE_IN_A_KERNEL = 0.25
 _IN_A_KERNEL = LIGHT | CUMULATIVE | {"dynamic_update_slice", "copy", "argmax", "argmin", "stored"}
 _IN_A_KERNEL |= {"bitcast_convert_type", "threefry2x32", "optimization_barrier", "empty", "empty2"}
 _IN_A_KERNEL |= {"platform_index", "polynomial", "tile"}

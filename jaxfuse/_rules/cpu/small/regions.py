@@ -79,9 +79,8 @@ def _is_of_pairs(region: Region) -> bool:
     made = {x for eqn in region.steps for x in eqn.outvars} - region.linked
     given = (x for eqn in region.steps for x in eqn.invars if isinstance(x, Var) and x not in made)
     most = CPU.lanes * max(map(entries, given), default=0)
-    return any(
-        entries(x) > most and sum(n >= CPU.lanes for n in shape(x)) > 1 for x in region.values
-    )
+    large = (x for x in region.values.keys() - region.linked if entries(x) > most)
+    return any(sum(size >= CPU.panel for size in shape(x)) > 1 for x in large)
 
 
 def lane_of(value: Atom) -> int | None:
