@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 import jax
 import pytest
 
+# Most tests expect a CPU's choices, also on a machine that has a GPU.
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["JAXFUSE_STRICT"] = "1"
 

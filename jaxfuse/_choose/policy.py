@@ -44,7 +44,7 @@ class Policy:
         margin, copied = 1 if self.is_bold else estimate.margin, estimate.copied_bytes
         verdict = f"Estimated at {estimate.speedup:.2f}x, copying {display.size(copied)}"
         if estimate.speedup < margin:
-            unmeasured = "" if self.platform is CPU else " on a platform that we have not measured"
+            unmeasured = "" if self.platform is CPU else " on a platform whose prices are rough"
             shortfall = f"it needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return Answer(False, f"{verdict}; {shortfall}{unmeasured}.")
         if estimate.wasted > (self.platform.margin - 1) * estimate.seconds_before:

@@ -100,7 +100,7 @@ def _for_one_platform(
     outcome, notes = plan(verdict.winner == BOLD), [verdict.note] * bool(verdict.note)
     outcome = outcome._replace(notes=notes)
     if verdict.winner == WRITTEN:
-        return undone(outcome, "The race went to the program as written.")
+        return undone(outcome, "No race confirmed it: the program runs as written.")
     if verdict.fits or not outcome.is_memory_in_doubt:
         return outcome
     cause, written = trial.compiling_obstacle(program, setting), _as_written(program, options)

@@ -45,6 +45,17 @@ def test_one_race_of_two_programs_decides(clock, seconds, dots):
     assert f"estimated {seconds(8) / seconds(1):.2f}x" in note_of(fused)
 
 
+@pytest.mark.parametrize(("here", "dots"), [("gpu", 8), ("cpu", 1)])
+def test_what_cannot_be_raced_for_a_callback_runs_as_written_on_a_gpu_at_hand(clock, here, dots):
+    def checked(x, weights):
+        return project(jax.pure_callback(lambda x: x, x, x), weights)
+
+    clock.platform, fused = here, clock.decorate(checked, platform="gpu")
+    assert count_dots(fused, *ARGS) == dots and clock.races == 0
+    assert "outside JAX" in note_of(fused)
+    assert_same(fused(*ARGS), project(*ARGS))
+
+
 def test_a_program_with_no_rewrite_is_not_raced(clock):
     fused = clock.decorate(project, platform="gpu")
     assert count_dots(fused, ARGS[0], ARGS[1][:1]) == 1

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxfuse._base import determinism
 from jaxfuse._base.options import Options
-from jaxfuse._base.steps import ESTIMATED
+from jaxfuse._base.steps import ESTIMATED, WRITTEN
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.racing import race, trial, tuning_cache
 from jaxfuse._engine.racing.made_up import CalledOff, Entrant, MadeUpRace, is_out_of_memory
@@ -36,6 +36,10 @@ def reached(
     """The verdict from the tuning cache, or else from a race, for which `entrants` are planned."""
     key = functools.cache(lambda: key_for(program, options, setting, purpose, *entrants))
     if cause := obstacle(program, options, setting):
+        # On a GPU, the estimate alone lost on most solvers and samplers that have such calls.
+        is_unasked = options.policy == "auto" and purpose == "call"
+        if cause == trial.FOREIGN and is_unasked and trial.is_at_hand(options, setting):
+            return Verdict(WRITTEN, f"It was not timed, since {cause}, so it runs as written.")
         if options.policy != "measure" or not trial.needs_real_inputs(program.source):
             return untimed(cause)
         if purpose != "call" or obstacle_to_real_calls(options, setting):
