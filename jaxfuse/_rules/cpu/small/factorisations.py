@@ -184,7 +184,7 @@ def _is(compare: Callable[..., Array], x: Array, number: float) -> Array:
     return compare(x, _like(x, number))
 
 
-def _like(x: Array | np.number, number: complex) -> Any:
+def _like(x: Array, number: complex) -> Any:
     return x.dtype.type(number)
 
 
