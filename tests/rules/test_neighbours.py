@@ -7,8 +7,7 @@ import random
 
 import jax
 import pytest
-from jaxfuse._base.rules import TABLE
-from neighbours.examples import EXAMPLES
+from neighbours.examples import EXAMPLES, LINES
 from neighbours.inputs import filled
 from neighbours.trying import FIRED, UNPACKED, alone, decorated, tried
 from neighbours.variations import Neighbour, neighbours_of
@@ -38,7 +37,7 @@ def test_a_neighbour_keeps_the_promises(neighbour, record_property):
         jax.clear_caches()
 
 
-@pytest.mark.parametrize("rule", TABLE, ids=lambda rule: rule.module)
+@pytest.mark.parametrize("rule", LINES, ids=lambda rule: rule.module)
 def test_every_line_of_the_table_has_an_example(rule):
     assert any(example.rule == rule for example in EXAMPLES.values())
 

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from jax.extend.core import check_jaxpr
 from jaxfuse._base import compat
 from jaxfuse._base.options import RULES
-from neighbours.examples import EXAMPLES
+from neighbours.examples import EXAMPLES, IDLE
 from properties import assert_close, quick, result
 from seeds import LONG_RUN
 
@@ -153,7 +153,7 @@ def test_the_programs_reach_every_rule():
             ).groups
             merged |= {group.rule for group in groups if group.merged}
     # It needs packed weights, and test_unstacking.py has random programs for it.
-    expected = set(RULES) - {"unstack"}
+    expected = set(RULES) - {"unstack", *IDLE}
     # A rule with examples in its own file may rest on their neighbours.
     expected -= {x.rule.name for x in EXAMPLES.values() if x.make.__module__.startswith("jaxfuse")}
     assert merged >= expected

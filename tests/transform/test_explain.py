@@ -99,11 +99,11 @@ def test_auto_keeps_to_a_memory_budget():
     assert report.dots_after == 8 and "over the budget" in report.groups[0].reason
 
 
-def test_an_unmeasured_platform_gets_only_sure_merges():
+def test_a_platform_with_rough_prices_gets_only_sure_merges():
     on_gpu = jaxfuse.combine_parallel(project, platform="gpu")
     assert jaxfuse.explain(on_gpu, *shapes(64, 64, *[2] * 40)).dots_after == 1
     report = jaxfuse.explain(on_gpu, *shapes(4096, 512, 512, 512, 512, 512))
-    assert report.dots_after == 4 and "not measured" in report.groups[0].reason
+    assert report.dots_after == 4 and "prices are rough" in report.groups[0].reason
     report = jaxfuse.explain(on_gpu, *shapes(64, 64, 2, 2, 2))
     assert report.dots_after == 3 and "XLA joins these itself" in report.groups[0].reason
 

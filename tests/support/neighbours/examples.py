@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxfuse._base.compat import xla_cpu
 from jaxfuse._base.rules import TABLE, Rule
 
 from neighbours.inputs import KEY, Input, as_inputs, ids
@@ -56,7 +57,10 @@ def add_those_in(module, name):
         example(name, **{size.name: size.default for size in sizes})(make)
 
 
-for line in TABLE:
+# XLA has no safe way to do this before JAX 0.12.
+IDLE = () if xla_cpu.MAKES_LARGE_LOOPS_ONE_KERNEL else ("kernel",)
+LINES = [line for line in TABLE if line.name not in IDLE]
+for line in LINES:
     add_those_in(importlib.import_module(f"jaxfuse._rules.{line.module}"), line.module)
 
 
@@ -524,7 +528,11 @@ def many_gaussians(count, size):
 
 @example("small", "cpu.small.in_graphs", count=(400, 17), size=(3, 2))
 def many_frames(count, size):
-    return lambda a: jnp.linalg.qr(well_conditioned(a))[0], [(count, size, size)]
+    def frames(a):
+        # Near a diagonal matrix, the gradient is all terms that cancel.
+        return jnp.linalg.qr(well_conditioned(a) + jnp.tri(size, dtype=a.dtype))[0]
+
+    return frames, [(count, size, size)]
 
 
 @example("small", "cpu.small.in_loops", tracks=(40, 2), steps=(30, 3), states=(4, 2))

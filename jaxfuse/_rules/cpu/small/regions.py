@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
-from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.compat import Atom, aval, name_of, xla_cpu
 from jaxfuse._base.platforms import CPU
 from jaxfuse._graph import forms
 from jaxfuse._graph.builder import entries, shape
@@ -140,6 +140,8 @@ def _takes_them_last(eqn: JaxprEqn, lanes: Sequence[int | None]) -> bool:
 def has_a_plain_type(value: Atom) -> bool:
     """A narrow float would be rounded wherever it is stored, and a key has axes of its own."""
     kind = getattr(getattr(aval(value), "dtype", None), "kind", "?")
+    if xla_cpu.SATURATES_BYTES and kind in "iu" and aval(value).dtype.itemsize == 1:
+        return False
     return kind in "biufc" and not is_narrow_float(value)
 
 
