@@ -526,11 +526,11 @@ def many_gaussians(count, size):
     return density, [(count, size, size), (count, size)]
 
 
-@example("small", "cpu.small.in_graphs", count=(400, 17), size=(3, 2))
+@example("small", "cpu.small.in_graphs", count=(800, 17), size=(4, 3))
 def many_frames(count, size):
     def frames(a):
-        # Near a diagonal matrix, the gradient is all terms that cancel.
-        return jnp.linalg.qr(well_conditioned(a) + jnp.tri(size, dtype=a.dtype))[0]
+        # The last column of a square matrix has no effect, so its gradient would be all rounding.
+        return jnp.linalg.qr(well_conditioned(a)[..., :-1])[0]
 
     return frames, [(count, size, size)]
 
