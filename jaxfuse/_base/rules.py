@@ -32,7 +32,7 @@ class Rule(NamedTuple):
 
 
 _MOVED, _STORED = "work moved out of loops", "fewer values stored in loops"
-_SMALL, _LANES = "small matrices written out", "long axes moved last"
+_SMALL, _LANES = "small matrices unrolled", "long axes moved last"
 # The rules run in this order.
 TABLE = (
     Rule("recompute", "loops.recompute", _STORED, "first"),
@@ -44,10 +44,10 @@ TABLE = (
     Rule("lanes", "cpu.small.in_loops", _LANES, "instead"),
     Rule("blocks", "loops.blocks", "loops cut into blocks", "instead", builds_on=("hoist",)),
     Rule("columns", "cpu.columns", "joined columns kept apart"),
-    Rule("short", "cpu.short", "short sums written out"),
+    Rule("short", "cpu.short", "short sums unrolled"),
     Rule("contract", "algebra.contract", "formulas with less work", loses_on_a_gpu=True),
     Rule("select", "algebra.select", "only the rows that are used"),
-    Rule("regroup", "algebra.regroup", "brackets moved"),
+    Rule("regroup", "algebra.regroup", "products reassociated"),
     Rule("gather", "algebra.gather", "dots before lookups"),
     Rule("depthwise", "cpu.convolutions.choice", "faster depthwise convolutions"),
     Rule("shared", "merge.shared", "dots merged on a shared operand", is_merge=True, packs=True),
@@ -62,15 +62,15 @@ TABLE = (
     Rule("hoist", "loops.hoist_tails", _MOVED, "before", is_merge=True),
     Rule("recompute", "loops.recompute_parts", _STORED, "after"),
     Rule("hoist", "loops.hoist_constants", _MOVED, "after", is_merge=True),
-    Rule("slices", "cpu.slices", "layers read in turn", "after"),
+    Rule("slices", "cpu.slices", "layers sliced one at a time", "after"),
     Rule("factor", "cpu.factor", "solves merged"),
     Rule("small", "cpu.small.in_graphs", _SMALL),
     Rule("lanes", "cpu.small.in_graphs", _LANES),
-    Rule("layout", "cpu.orient", "dots turned round", packs=True),
+    Rule("layout", "cpu.orient", "dots transposed", packs=True),
     Rule("turn", "cpu.orient", _MOVED),
-    Rule("swap", "cpu.orient", "dots turned round"),
+    Rule("swap", "cpu.orient", "dots' operands swapped"),
     Rule("flatten", "cpu.orient", "dots flattened"),
-    Rule("tiny", "cpu.short", "short sums written out"),
+    Rule("tiny", "cpu.short", "short sums unrolled"),
     Rule("complex", "cpu.complex", "complex dots as real ones"),
     Rule("pieces", "cpu.pieces", "large values in pieces"),
     Rule("pieces", "cpu.long_batches", "large values in pieces"),
@@ -80,7 +80,7 @@ TABLE = (
     Rule("rolls", "cpu.rolls", "rolls read as slices"),
     Rule("store", "cpu.store", "costly values stored"),
     Rule("threefry", "cpu.threefry", "faster random bits"),
-    Rule("narrow", "cpu.narrow", "narrow weights read in place"),
+    Rule("narrow", "cpu.narrow", "low-precision weights read in place"),
     Rule("kernel", "cpu.kernel", "tiny operations as one kernel", "last"),
 )
 WORDS = {rule.name: rule.words or rule.name for rule in TABLE}

@@ -66,7 +66,7 @@ class Offer:
             guesses = zip(self.graph.spec(old) or (), (self.graph.spec(new) or ())[skip:])
             is_moved = any(ours and ours != theirs for theirs, ours in guesses)
             if is_moved or explicit_spec(old) != explicit_spec(new)[skip:]:
-                raise Refusal("Its other form would be sharded differently.")
+                raise Refusal("The rewritten form would be sharded differently.")
         old, new = (list(filter(is_contraction, eqns)) for eqns in (self.members, self.added))
         if old and new and max(map(_summing_bytes, new)) < min(map(_summing_bytes, old)):
             raise TypeError(f'The rule "{self.rule}" sums in a narrower type.')

@@ -102,7 +102,7 @@ class Planner:
             repair.verify()
             self.budget.reserve(repair, None)
             decision.accepted = repair
-            decision.answers[repair] = Answer(True, "Another rewrite needs it to be right.")
+            decision.answers[repair] = Answer(True, "Another rewrite depends on this one.")
         if offer := decision.accepted:
             self.compiling.spend(decision.compiling.get(offer, 0))
             if not is_further_step:

@@ -44,9 +44,9 @@ class Policy:
         margin, copied = 1 if self.is_bold else estimate.margin, estimate.copied_bytes
         verdict = f"Estimated at {estimate.speedup:.2f}x, copying {display.size(copied)}"
         if estimate.speedup < margin:
-            unmeasured = "" if self.platform is CPU else " on a platform whose prices are rough"
+            unmeasured = "" if self.platform is CPU else " on a platform whose costs are rough"
             shortfall = f"it needs {margin:.2f}x" if margin > 1 else "that is no gain"
             return Answer(False, f"{verdict}; {shortfall}{unmeasured}.")
         if estimate.wasted > (self.platform.margin - 1) * estimate.seconds_before:
-            return Answer(False, f"{verdict}, but one missing value would make it a loss.")
+            return Answer(False, f"{verdict}, but one NaN or infinity would make it a loss.")
         return Answer(True, f"{verdict}.")

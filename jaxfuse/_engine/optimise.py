@@ -100,7 +100,7 @@ def _for_one_platform(
     outcome, notes = plan(verdict.winner == BOLD), [verdict.note] * bool(verdict.note)
     outcome = outcome._replace(notes=notes)
     if verdict.winner == WRITTEN:
-        return undone(outcome, "No race confirmed it: the program runs as written.")
+        return undone(outcome, "Autotuning did not confirm it: the program runs as written.")
     if verdict.fits or not outcome.is_memory_in_doubt:
         return outcome
     cause, written = trial.compiling_obstacle(program, setting), _as_written(program, options)
@@ -108,8 +108,8 @@ def _for_one_platform(
     if excess is None:
         cause = cause or "this backend gives no figure"
         notes.append(
-            f"The compiler cannot be asked about its memory, since {cause}. So it has no"
-            " rewrite that could pass the bound."
+            f"The compiler cannot be asked about its memory, since {cause}. So every rewrite"
+            " that could exceed the bound on memory is left out."
         )
         outcome = (outcome if is_symbolic else plan(False, True))._replace(notes=notes)
         reason = "Together with the other rewrites, it could need too much memory."
@@ -117,7 +117,7 @@ def _for_one_platform(
     if not excess:
         return outcome
     note = (
-        f"By the compiler's count, the rewrites would be {display.size(excess)} over the bound"
+        f"By the compiler's figures, the rewrites would be {display.size(excess)} over the bound"
         " on memory: it runs as written. With `without=`, you can leave some of them out."
     )
     reason = "Together with the other rewrites, it needs too much memory."

@@ -45,14 +45,14 @@ def choose_packs(
     verdict = _verdict(found, leaves)
     left: dict[str, str] = {}
     if verdict.winner == WRITTEN:
-        left = {leaf.path: "The race went to the unpacked model." for leaf in leaves}
+        left = {leaf.path: "Autotuning chose the unpacked model." for leaf in leaves}
     # Leaving an array changes what is best for the others, so choose again.
     while True:
         packs, report = _choose(found, leaves, left, verdict.winner == BOLD)
         if (copied := ties.copied(packs, identity)) <= left.keys():
             break
         left |= dict.fromkeys(copied, ties.REASON)
-    reason = "It would be packed with an array that stands in two leaves, and is stored only once."
+    reason = "It would be packed with an array that two leaves share, which is stored only once."
     apart = (
         [Pack.of(part.leaf, reason) for part in pack.parts] if ties.copies(pack, copied) else [pack]
         for pack in packs
@@ -88,7 +88,7 @@ def _verdict(found: Captured, leaves: Sequence[Leaf]) -> Verdict:
     if part is found:
         return verdict
     share = f"{len(own)} of its {len(leaves)} arrays"
-    return verdict._replace(note=f"It is too large to copy, and {share} stood in. {verdict.note}")
+    return verdict._replace(note=f"It is too large to copy, so {share} were used. {verdict.note}")
 
 
 def _choose(
@@ -200,9 +200,9 @@ def _why_left(uses: set[Use]) -> str:
     if len({use.source for use in uses}) > 1:
         return "It is used apart from the weights that it could join, too, and is stored only once."
     if any(isinstance(use.source, Join) for use in uses):
-        return "The weights that it could join differ in type or shape, or have other uses."
+        return "The weights that it could join differ in dtype or shape, or have other uses."
     if not any(use.is_dot for use in uses):
-        return "No dot that we can rearrange reads it."
+        return "No dot that jaxfuse can rearrange reads it."
     if len({use.order for use in uses}) > 1:
         return "Its uses need different orders, and it is stored only once."
     return "No join or other order is expected to be faster."

@@ -47,7 +47,7 @@ class Plan:
     def pack(self, params: Any, *, release: bool = False) -> dict[str, Any]:
         """Return a flat dict of arrays that holds each weight once.
 
-        Arrays that do not move are shared with `params`. An array that stands in two leaves is not
+        Arrays that do not move are shared with `params`. An array that two leaves share is not
         copied twice. With `release=True`, each JAX array that has moved is deleted at once, so that
         memory grows by one group at most. The tree is checked before anything is deleted. If
         packing is cut short even so, the weights are unpacked again: into the dicts, lists
@@ -151,7 +151,7 @@ def prepack(fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -
     No values are read, so `jax.ShapeDtypeStruct`s may stand in for arrays, though they cannot show
     that two leaves are one array. The example's sizes choose the layout. A decorated function's
     options are used. Under `"auto"` and `"measure"`, the model is timed packed and unpacked, on
-    made-up weights, and the answer is kept in the tuning cache.
+    made-up weights, and the answer is kept in the autotuning cache.
 
     >>> import jax.numpy as jnp, jaxfuse
     >>> @jaxfuse.combine_parallel(policy="always")

@@ -326,7 +326,7 @@ def test_a_program_too_slow_for_the_budget_is_not_raced_nor_tried_again(clock):
 def test_what_cannot_be_measured_unseen_is_left_to_auto(clock, fn, why):
     assert_same(measured(fn)(*narrow_heads()), project(*narrow_heads()))
     report = jaxfuse.explain(measured(fn), *narrow_heads())
-    assert why in report.notes[0] and "the estimate stands" in report.notes[0]
+    assert why in report.notes[0] and "the cost model decides" in report.notes[0]
     assert (clock.races, report.dots_after) == (0, 1)
 
 

@@ -144,7 +144,7 @@ def test_with_no_room_nothing_is_allocated(clock, monkeypatch):
     monkeypatch.setattr(trial, "inputs_for", lambda *_: pytest.fail("it allocated"))
     clock.room, fused = 1000, clock.decorate(project, platform="gpu")
     assert (count_dots(fused, *ARGS), clock.races) == (1, 0)
-    assert "no room for a trial, so the estimate stands" in note_of(fused)
+    assert "too little free memory, so the cost model decides" in note_of(fused)
 
 
 @pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
@@ -169,4 +169,4 @@ def test_running_out_of_memory_costs_only_the_trial(clock, monkeypatch, moment, 
         gc.enable()
     assert_same(fused(*ARGS), project(*ARGS))
     # Another process may have more room.
-    assert "no room" in note_of(fused) and not tuning_cache.folder().exists()
+    assert "too little free memory" in note_of(fused) and not tuning_cache.folder().exists()

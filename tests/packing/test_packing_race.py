@@ -80,7 +80,7 @@ def test_another_process_reads_the_winner(clock):
 def test_without_time_the_estimate_stands(clock):
     plan = jaxfuse.prepack(clock.decorate(model, time_budget=0), *model_args())
     assert actions(plan) == {"transposed"} and clock.races == 0
-    assert "the estimate stands" in str(plan)
+    assert "the cost model decides" in str(plan)
 
 
 def test_the_processes_of_a_job_ask_no_clock(clock, monkeypatch):
@@ -98,7 +98,7 @@ def test_a_large_model_is_timed_on_its_first_layers(clock, monkeypatch, speedup,
     params = {"layers": model_args(layers=8)[0], "table": random((8192, 256))[0]}
     clock.speedup, tokens = speedup, jnp.arange(4)
     plan = jaxfuse.prepack(clock.decorate(fn), params, tokens)
-    assert actions(plan) == wanted and "stood in" in str(plan)
+    assert actions(plan) == wanted and "arrays were used" in str(plan)
     assert all(0 < held(call.args) <= parts.MOST_BYTES for call in clock.calls)
     assert_same(plan.apply(plan.pack(params), tokens), fn(params, tokens))
 
@@ -107,7 +107,7 @@ def test_a_weight_too_large_to_copy_is_left_to_the_estimate(clock):
     w, x = (jax.ShapeDtypeStruct((rows, 2**16), jnp.float32) for rows in (2**16, 4))
     plan = jaxfuse.prepack(clock.decorate(lambda w, x: x @ w), w, x)
     assert actions(plan) == {"transposed"} and clock.races == 0
-    assert "the estimate stands" in str(plan)
+    assert "the cost model decides" in str(plan)
 
 
 def test_an_example_of_shapes_with_huge_results_is_not_run(clock):
@@ -116,7 +116,7 @@ def test_an_example_of_shapes_with_huge_results_is_not_run(clock):
 
     head, x = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(16, 2), (20_000, 16)])
     plan = jaxfuse.prepack(clock.decorate(fn), [head] * 8, x)
-    assert actions(plan) == {"joined"} and clock.races == 0 and "no room" in str(plan)
+    assert actions(plan) == {"joined"} and clock.races == 0 and "free memory" in str(plan)
 
 
 def test_a_wish_for_determinism_is_heeded(clock, monkeypatch):

@@ -300,8 +300,8 @@ def test_the_written_operation_runs_where_a_guard_does_not_hold(with_rule, is_af
 GUARDS = {
     "cheap": (Guard(jnp.all, SLOW * 0.1), "Estimated at 1.67x, copying 0 B."),
     "as dear as the gain": (Guard(jnp.all, SLOW * 0.4), "it needs 1.20x"),
-    "dear when it trips": (Guard(jnp.all, SLOW * 0.3), "one missing value"),
-    "after the form": (Guard(lambda y, x: y.all(), is_after=True), "one missing value"),
+    "dear when it trips": (Guard(jnp.all, SLOW * 0.3), "one NaN or infinity"),
+    "after the form": (Guard(lambda y, x: y.all(), is_after=True), "one NaN or infinity"),
     "rarely tripped": (Guard(lambda y, x: y.all(), is_after=True, is_rare=True), "2.00x"),
 }
 

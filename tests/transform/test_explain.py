@@ -74,7 +74,7 @@ def test_the_counts_are_those_of_the_lowered_program(name, policy):
 def test_near_misses_say_what_kept_them_apart():
     x, a, b = random((4, 4), (4, 4), (4, 4))
     assert "precision" in reasons(lambda x: (x @ a, jnp.dot(x, b, precision="highest")), x)
-    assert "differ in type" in reasons(lambda x: (x @ a, x @ b.astype(jnp.bfloat16)), x)
+    assert "differ in dtype" in reasons(lambda x: (x @ a, x @ b.astype(jnp.bfloat16)), x)
     assert "different axes" in reasons(lambda x: (x @ a, x.T @ b), x)
     assert "depends on" in reasons(lambda x: x @ jnp.tanh(x @ a), x)
     assert "min_branches=3" in reasons(lambda x: (x @ a, x @ b), x, min_branches=3)
@@ -103,7 +103,7 @@ def test_a_platform_with_rough_prices_gets_only_sure_merges():
     on_gpu = jaxfuse.combine_parallel(project, platform="gpu")
     assert jaxfuse.explain(on_gpu, *shapes(64, 64, *[2] * 40)).dots_after == 1
     report = jaxfuse.explain(on_gpu, *shapes(4096, 512, 512, 512, 512, 512))
-    assert report.dots_after == 4 and "prices are rough" in report.groups[0].reason
+    assert report.dots_after == 4 and "costs are rough" in report.groups[0].reason
     report = jaxfuse.explain(on_gpu, *shapes(64, 64, 2, 2, 2))
     assert report.dots_after == 3 and "XLA joins these itself" in report.groups[0].reason
 

@@ -27,20 +27,20 @@ class ProfileEntry:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """A function timed as written and merged. It prints as a table.
+    """A function timed as written and rewritten. It prints as a table.
 
     Attributes:
         speedup: The median, over interleaved rounds, of the time before over the time after.
         spread: The lower and upper quartiles of that ratio.
         max_error: The largest absolute difference between the two versions' results. It is NaN if
-            none shows, but a result is nowhere finite, so that none could.
+            no difference is found but some result has no finite element to compare.
         seconds_before: The median time of a call as written.
-        seconds_after: The same, merged.
+        seconds_after: The same, rewritten.
         temp_bytes_before: The temporary memory that the compiler reports, as written.
-        temp_bytes_after: The same, merged.
+        temp_bytes_after: The same, rewritten.
         profile: Where the time goes as written, largest first. It is empty if JAX's profiler was
             in use already.
-        advice: What else would speed the function up, or else empty.
+        advice: What else would speed the function up, or an empty string.
     """
 
     speedup: float

@@ -35,20 +35,20 @@ class Member:
 
 @dataclass(frozen=True)
 class Group:
-    """Operations that a rule could merge, or nearly could, and what became of them.
+    """Operations that a rule could rewrite, or nearly could, and what became of them.
 
     Attributes:
         rule: The name of the rule.
         members: The operations.
         copied_bytes: How much the merge copies to join its operands.
         ranges: The buckets that this decision is for, as `(argument, axis, (low, high))`.
-        merged: Whether it was merged. A policy function sees False.
+        merged: Whether the rewrite was made. A policy function sees False.
         reason: Why, in a sentence.
-        estimate: The speed-up of these operations alone that is estimated, or None if they were
-            left as written before any estimate.
+        estimate: The cost model's speed-up for these operations alone, or None if the rewrite was
+            ruled out before its cost was estimated.
         merged_shapes: The operand shapes of the merged operation.
         saving: The seconds that it is estimated to save in one call of the function.
-        advice: If it was not merged, what you could do about that; or else empty.
+        advice: If it was not merged, what you could do about that, or an empty string.
     """
 
     rule: str

@@ -21,7 +21,7 @@ class Report:
     Attributes:
         dots_before: Dots and convolutions as written. A loop body counts once.
         dots_after: The same, after the rewrite.
-        groups: Every group that was considered, and the near misses.
+        groups: Every group of operations that a rule considered, whether rewritten or not.
         notes: Sentences about the whole function.
         weights: For a plan from `prepack`, how each weight is stored.
         seconds: A rough guess at the time of one call, after the rewrite.

@@ -64,7 +64,7 @@ class MemoryBudget:
         if offer.match.is_counted_by_the_compiler:
             stored = list(bytes_stored(offer.added))
             if (excess := max(stored, default=0) - self.limit) > 0:
-                return f"it needs memory, and is {display.size(excess)} over the budget"
+                return f"it needs more memory, and is {display.size(excess)} over the budget"
             self._unplaced += sum(stored)
             return None
         guessed = self._lifetimes.spans(offer)
@@ -73,7 +73,7 @@ class MemoryBudget:
         spent = self._spent_with(changed)
         if (excess := total(spent, self._size) - self.limit) > 0:
             needs = "could need" if self._worst else "needs"
-            return f"it {needs} memory, and is {display.size(excess)} over the budget"
+            return f"it {needs} more memory, and is {display.size(excess)} over the budget"
         likely = self._spent_with(self._entered(guessed)) if self._worst else spent
         mapping = self._fresh_byte * (self._fresh(likely) - self._fresh(self._spent))
         if saving is not None and mapping > max(0, saving * offer.graph.runs):

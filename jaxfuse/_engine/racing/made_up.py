@@ -51,7 +51,7 @@ class MadeUpRace:
     def run(self, most_bytes: float) -> tuple[str, str]:
         """The winner, and a sentence on it."""
         if len(self._entrants) == 1:
-            raise CalledOff("there is no other program")
+            raise CalledOff("there is no other candidate")
         calls = self._starters(min(most_bytes, self._clock.free_bytes()))
         if len(calls) == 1:
             return self._original, " ".join(self._remarks)
@@ -68,7 +68,7 @@ class MadeUpRace:
                 if started := self._started(name, room):
                     calls[name], found[name] = started
                 else:
-                    self._drop(name, "would pass the bound on memory")
+                    self._drop(name, "would exceed the bound on memory")
             except jax.errors.JaxRuntimeError as error:
                 if name == self._original or is_out_of_memory(error):
                     raise
@@ -131,4 +131,4 @@ class MadeUpRace:
     def _drop(self, name: str, reason: str) -> None:
         if name == self.favourite:
             self.favourite = self._original
-        self._remarks.append(f"The {name} program {reason}.")
+        self._remarks.append(f"The {name} candidate {reason}.")

@@ -51,7 +51,7 @@ def reached(
     if found := stored(program, key(), entrants, agree):
         return found
     if not may_run:
-        return Verdict(ESTIMATED, "It will be timed on its first call. This is the estimate.")
+        return Verdict(ESTIMATED, "It will be timed on its first call. The cost model chose this.")
     planned = {name: plan() for name, plan in entrants.items()}
     made_up = MadeUpRace(program.source, options, setting, planned)
     winner, is_lasting = None, True
@@ -65,7 +65,7 @@ def reached(
         # From its second call, a compiled program reports a full device by a `ValueError`.
         if isinstance(error, ValueError) and not is_full:
             raise
-        cause = "there is no room for a trial" if is_full else "a trial failed on made-up inputs"
+        cause = "there is too little free memory" if is_full else "a run on made-up inputs failed"
         summary, is_lasting = untimed(cause).note, False
     winner = winner or made_up.favourite
     entry = Entry(winner=winner, summary=summary, programs=made_up.evidence)
@@ -121,4 +121,4 @@ def obstacle(program: Program, options: Options, setting: Setting) -> str | None
 
 
 def untimed(cause: str) -> Verdict:
-    return Verdict(ESTIMATED, f"It was not timed, since {cause}, so the estimate stands.")
+    return Verdict(ESTIMATED, f"It was not timed, since {cause}, so the cost model decides.")

@@ -56,7 +56,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         floats = {aval(x).dtype.name for x in values if jnp.issubdtype(aval(x).dtype, jnp.floating)}
         if floats not in ({"float32"}, {"float64"}):
             raise Refusal(
-                "Its factors could go in a better order, but not safely in a narrow type."
+                "Its factors could go in a better order, but not safely in low precision."
             )
         read = sum(formula.size_of(formula.labels_of(x)) for x in total.factors)
         guard = Guard(_is_within_range, Work(launches=len(total.factors), reads=read))

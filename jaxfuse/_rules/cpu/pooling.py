@@ -54,7 +54,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     compared = count * math.prod(result)
     if is_gradient:
         if count > np.iinfo(np.int8).max:
-            raise Refusal("Its window has more entries than a byte can number.")
+            raise Refusal("Its window has more elements than an 8-bit index can address.")
         passes = Work(fused_products=2 * compared, waits=1) + copying(entries(x))
         stated = Stated(Work(scattered_entries=compared), passes)
         return Match(Form(_gradient, *eqn.invars, pool=pool), stated=stated)

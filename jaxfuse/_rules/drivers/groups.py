@@ -58,7 +58,7 @@ class GroupRule(abc.ABC):
         planner, least = self.planner, self.planner.options.min_branches
         if 1 < len(ready) < least:
             reason = f"There are fewer than min_branches={least}."
-            planner.near_miss(self.graph, self.name, ready, reason, "Lower it.")
+            planner.near_miss(self.graph, self.name, ready, reason, "Lower min_branches.")
         if len(ready) < least or not planner.is_first_time(self.name, ready):
             return ()
         offers, price_key = [], None

@@ -68,7 +68,7 @@ def _sink_dots(loop: Loop, planner: Planner, found: RunningSum) -> Match | None:
     if not members:
         return None
     if len(members) < len(terms) or len({sum_rule.key(body, term) for term in terms}) > 1:
-        reason = "Its running sum has terms of another kind too, which may be there to cancel it."
+        reason = "Its running sum has other terms too, and reordering them could lose accuracy."
         return refused(members, reason)
 
     def total(build: Builder, is_whole_sum: bool) -> Atom:

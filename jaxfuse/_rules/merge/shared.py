@@ -35,7 +35,7 @@ class Key(NamedTuple):
 DIFFERENCES = {
     "axes": "they sum or batch over different axes of it",
     "settings": "they differ in kind, precision, stride, padding or dilation",
-    "types": "their other operands or their results differ in type",
+    "types": "their other operands or their results differ in dtype",
     "tags": "they are tagged differently for the compiler",
     "sharding": "their other operands or their results are sharded differently",
     "layout": "their other operands differ in layout or window size",

@@ -35,9 +35,9 @@ class Merger(GroupRule):
             return []
         own = runs(found.terms, lambda term: key(self.graph, term))
         if len(own) > 1:
-            reason = "They are added up, but differ in type, precision, sharding or layout."
+            reason = "They are added up, but differ in dtype, precision, sharding or layout."
             if len({key(self.graph, run[0]) for run in own}) == 1:
-                reason = "They are added up, but the terms between them may be there to cancel."
+                reason = "They are added up, but reordering their terms could lose accuracy."
             firsts = [run[0].op.eqn for run in own if run[0].op]
             self.planner.near_miss(self.graph, "sum", firsts, reason)
         return own
@@ -73,7 +73,7 @@ class Merger(GroupRule):
 def refuse_differences(planner: Planner, terms: Sequence[Term]) -> None:
     """Apart, equal dots round alike, and their difference is exact."""
     if not planner.options.forced and len({term.negative for term in terms}) > 1:
-        raise Refusal("One is subtracted from another, and they may be there to cancel.")
+        raise Refusal("One is subtracted from another, so merging could lose accuracy.")
 
 
 def signed(build: Builder, planner: Planner, term: Term, negative: bool) -> list[Operand]:

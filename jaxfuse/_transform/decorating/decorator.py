@@ -48,17 +48,18 @@ def combine_parallel(
 
     Args:
         fn: The function. Without it, the result is a decorator.
-        policy: Who decides. `"auto"`: an estimate, which a race confirms on a GPU. `"always"`:
-            every legal merge is made. `"measure"`: a race on any device, whose winner is stored.
-            A function: it is given each legal `Group`, and returns whether to merge it.
+        policy: How rewrites are chosen. `"auto"` uses a cost model, and on a GPU confirms its
+            choice by [autotuning](autotuning.md). `"measure"` autotunes on any device, and stores
+            the result. `"always"` makes every legal merge. A function is given each legal `Group`,
+            and returns whether to merge it.
         rules: The names of [the rules](rules.md) to use, such as `"shared"`. None means all.
         without: The names of rules to leave out, such as `["threefry"]`.
-        min_branches: The smallest group to merge.
+        min_branches: The fewest operations that a merge may combine.
         platform: `"cpu"`, `"gpu"` or `"tpu"`: what the rewrites are chosen for. None means the
             platform that the function is lowered for.
         buckets: `{argument name: {axis: [(low, high), ...]}}`. Each combination of half-open
             ranges gets its own plan. A size outside every range runs as written.
-        time_budget: The seconds that a race may take. With 0 there is none.
+        time_budget: The seconds that autotuning may take. 0 turns autotuning off.
 
     >>> import jax.numpy as jnp
     >>> @combine_parallel(policy="always")

@@ -53,10 +53,10 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
 
 
 def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
-    """Compile, run and time `fn(*args, **kwargs)` as written and merged.
+    """Compile, run and time `fn(*args, **kwargs)` as written and rewritten.
 
-    Both versions run many times, and so do their effects. Nothing is donated, and Flax NNX state
-    is left as it was.
+    Both versions run many times, and so do their side effects. Nothing is donated, and Flax NNX
+    state is left as it was.
 
     >>> import jax.numpy as jnp
     >>> result = compare(lambda x, a, b: x @ a + x @ b, *jnp.ones((3, 8, 8)))

@@ -69,6 +69,6 @@ def test_a_running_sum_leaves_its_loop_whole_or_not_at_all(update, left):
 def test_the_report_says_why_terms_stay_apart():
     fused = fuse(lambda x, y, c: (x @ x - c) + y @ y, rules="sum")
     args = random((4, 4), (4, 4), (4, 4))
-    assert "there to cancel" in jaxfuse.explain(fused, *args).groups[0].reason
+    assert "lose accuracy" in jaxfuse.explain(fused, *args).groups[0].reason
     assert count_dots(fused, *args) == 2
     assert_same(fused(*args), jax.jit(fused.__wrapped__)(*args))
