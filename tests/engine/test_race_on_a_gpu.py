@@ -137,7 +137,7 @@ def test_a_function_with_effects_is_not_run_twice(clock, capsys):
     fused = clock.decorate(fn, platform="gpu")
     assert_same(fused(*ARGS), project(*ARGS))
     jax.effects_barrier()
-    assert capsys.readouterr().out == "once\n" and "effects, so the estimate" in note_of(fused)
+    assert capsys.readouterr().out == "once\n" and "effects, so the cost model" in note_of(fused)
 
 
 def test_with_no_room_nothing_is_allocated(clock, monkeypatch):
