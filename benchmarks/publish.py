@@ -1,4 +1,4 @@
-"""Make the manual's tables and chart from the saved results, or print the tables of one race.
+"""Make the manual's tables and chart from the saved results, or print the tables of one file.
 
 python -m benchmarks.publish [FILE]
 """
@@ -8,7 +8,8 @@ import json
 import re
 import statistics
 import sys
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,47 @@ DOCS = HERE.parent / "docs"
 TITLES = {name: name.replace("_", " ") for name in NAMES if name != "relax"}
 TITLES |= {"enzyme": "Enzyme-JAX", "torch": "PyTorch", "packed": "prepack", "auto": "decorator"}
 MEANS = {"geometric mean": statistics.geometric_mean, "median": statistics.median}
+KINDS = {
+    "field": "Popular models",
+    "tutorials": "Programs from libraries' tutorials, most of them scientific",
+    "scientific_tutorials": "More scientific tutorials, not used to develop the rules",
+    "science": "Small examples of the rules for scientific programs",
+    "unseen": "More popular models, not used to develop the rules",
+    "libraries": "Library models, picked because they had room to gain",
+    "held_out": "More models with room to gain, not used to develop the rules",
+    "core": "Models with parallel matrix multiplications, such as heads and LSTMs",
+    "narrow": "Decoding with bfloat16, float16 or int8 weights",
+    "forms": "Products and convolutions that have a cheaper form",
+    "sinks": "Operations that XLA:CPU runs slowly, such as grouped convolutions",
+    "algebra": "Formulas that do needless work, such as `one_hot(ids) @ table`",
+    "in_libraries": "Library code that contains such formulas",
+    "loops": "Loops with work that can move out of them",
+    "traps": "Programs on which a plausible rewrite would lose",
+    "losses": "Ordinary programs just outside the range where a rule gains",
+    "slow_to_compile": "Programs that would be slow to compile if fully rewritten",
+    "more": "Pretrained models, and more recurrent networks",
+}
+MODELS = {
+    "gpt2_train": "GPT-2, training",
+    "bert_train": "BERT, training",
+    "haiku_resnet18_train": "ResNet-18 in Haiku, training",
+    "resnet50": "ResNet-50, inference",
+    "diffusers_unet_train": "Diffusion U-Net, training",
+    "wav2vec2": "Wav2Vec2, inference",
+    "mistral_generate": "Mistral, generating text",
+    "rejax_ppo_train": "PPO in Rejax, training",
+    "numpyro_nuts": "NUTS in NumPyro",
+    "tinygp_train": "Gaussian process in tinygp, training",
+    "diffrax_reaction_diffusion": "Reaction-diffusion PDE in Diffrax",
+    "optax_dpsgd_train": "DP-SGD in Optax, training",
+}
 Row = dict[str, Any]
 Columns = dict[str, Callable[[Row], str]]
 
 
-def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [header, [":--", *["--:"] * (len(header) - 1)], *rows]
+def table(header: list[str], rows: Iterable[list[str]], labels: int = 1) -> str:
+    """The first `labels` columns hold words, and the others figures."""
+    lines = [header, [":--"] * labels + ["--:"] * (len(header) - labels), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -50,36 +86,58 @@ def each(key: str, form: str, row: Row) -> str:
     return " / ".join(f"{cell[key]:{form}}" for cell in row.values() if key in cell)
 
 
-def means_table(results: Results) -> str:
-    rows, cells = results["workloads"], {}
-    for (suite, members), name in itertools.product(SUITES.items(), TITLES):
-        found = [x for w in members if w in rows and (x := speedup(rows[w], name))]
-        if found and name != "by_hand":
+def speedups(results: Results, suite: str, variant: str) -> list[float]:
+    rows = results["workloads"]
+    return [x for w in SUITES[suite] if w in rows and (x := speedup(rows[w], variant))]
+
+
+def means_table(results: Results, only: Sequence[str] = ()) -> str:
+    """A column for each variant, or for `only` some."""
+    cells = {}
+    for suite, name in itertools.product(SUITES, only or TITLES):
+        if name != "by_hand" and (found := speedups(results, suite, name)):
             cells[suite, name] = " / ".join(f"{of(found):.2f}" for of in (*MEANS.values(), min))
     suites, names = (dict.fromkeys(keys) for keys in zip(*cells))
-    lines = ([suite, *(cells.get((suite, name), "") for name in names)] for suite in suites)
+    lines = ([f"`{suite}`", *(cells.get((suite, name), "") for name in names)] for suite in suites)
     return caption(results) + table(["suite", *map(TITLES.__getitem__, names)], lines)
 
 
-def processes_table(results: Results, *others: Results) -> str:
-    """Later results add their own columns for jaxfuse."""
-    rows, ours = results["workloads"], {"command": "command", "allocator": "--allocator"}
-    titles = ours | {"eager": "PyTorch", "compiled": "torch.compile"}
-    columns = {title: (rows, name) for name, title in titles.items()}
-    for other in others:
-        columns |= {f"{ours[x]}, JAX {other['jax']}": (other["workloads"], x) for x in ours}
-    found = [
-        {w: own[w][name]["speedup"] for w in own if name in own[w]}
-        for own, name in columns.values()
-    ]
-    lines = [
-        [f"`{w}`", f"{row['python']['ms']:.0f}", *(f"{x[w]:.2f}" if w in x else "" for x in found)]
-        for w, row in rows.items()
-    ]
+def kinds_table(*runs: Results, only: Sequence[str] = ()) -> str:
+    """The decorator on each suite, or on `only` some. The first run that has a suite counts."""
+    lines, places = [], defaultdict(list)
+    for suite in only or SUITES:
+        if run := next((run for run in runs if speedups(run, suite, "auto")), None):
+            found = speedups(run, suite, "auto")
+            figures = (f"{of(found):.2f}" for of in (*MEANS.values(), min))
+            lines.append([KINDS[suite], f"`{suite}`", str(len(found)), *figures])
+            places[f"JAX {run['jax']} on {run['device']}"].append(f"`{suite}`")
+    *firsts, last = places
+    words = [f"{place}, for {', '.join(places[place])}." for place in firsts]
+    words.append(f"{last}, for the others." if firsts else f"{last}.")
+    header = ["kind of program", "suite", "workloads", *MEANS, "worst"]
+    return "\n".join(words) + "\n\n" + table(header, lines, labels=2)
+
+
+def processes_table(results: Results) -> str:
+    rows = results["workloads"]
+    titles = {"command": "jaxfuse", "allocator": "with `--allocator`"}
+    titles |= {"eager": "PyTorch", "compiled": "`torch.compile`"}
+    columns = {
+        title: found
+        for name, title in titles.items()
+        if (found := {w: row[name]["speedup"] for w, row in rows.items() if name in row})
+    }
+    lines = []
+    for w, row in rows.items():
+        ratios = (f"{x[w]:.2f}" if w in x else "" for x in columns.values())
+        lines.append([MODELS.get(w, ""), f"`{w}`", f"{row['python']['ms']:.0f}", *ratios])
     for title, mean in MEANS.items():
-        means = (f"**{mean(x.values()):.2f}**" if len(x) == len(rows) else "" for x in found)
-        lines.append([f"**{title}**", "", *means])
-    return caption(results) + table(["workload", "python, ms", *columns], lines)
+        means = (
+            f"**{mean(x.values()):.2f}**" if len(x) == len(rows) else "" for x in columns.values()
+        )
+        lines.append([f"**{title}**", "", "", *means])
+    header = ["model", "workload", "plain JAX, ms", *columns]
+    return caption(results) + table(header, lines, labels=2)
 
 
 def race_table(results: Results) -> str:
@@ -110,10 +168,10 @@ def launches_table(results: Results) -> str:
         own = [rows[name] for name in members if name in rows]
         if ratios := [row["jit"]["launches"] / row["auto"]["launches"] for row in own]:
             mean = statistics.geometric_mean(ratios)
-            means.append([suite, str(len(own)), f"{mean:.2f}x", f"{min(ratios):.2f}x"])
+            means.append([f"`{suite}`", str(len(own)), f"{mean:.2f}x", f"{min(ratios):.2f}x"])
     changed = {name: row for name, row in rows.items() if row["jit"] != row["auto"]}
     titles = {"launches": "launches", "moved_mib": "MiB moved", "temp_mib": "temporary MiB"}
-    titles |= {"xla_us": "XLA's estimate, µs", "estimate_us": "our estimate, µs"}
+    titles |= {"xla_us": "XLA's estimate, µs", "estimate_us": "simple estimate, µs"}
     columns: Columns = {title: partial(each, key, ".0f") for key, title in titles.items()}
     header = ["suite", "workloads", "fewer launches, geometric mean", "worst"]
     tables = table(header, means), by_workload({"workloads": changed}, columns)
@@ -126,7 +184,8 @@ def lines_table(name: str) -> str:
     keys = [key for key in found[0] if key not in ("jax", "device")]
     lines = ([str(own.get(key)) for key in ("jax", *keys)] for own in found)
     devices = " and ".join(dict.fromkeys(own["device"] for own in found))
-    return f"On {devices}.\n\n" + table(["JAX", *keys], lines)
+    titles = (key.replace("neighbours", "variations") for key in keys)
+    return f"On {devices}.\n\n" + table(["JAX", *titles], lines)
 
 
 def chart(results: Results) -> None:
@@ -157,8 +216,9 @@ def chart(results: Results) -> None:
     figure.savefig(DOCS / "speedups.png", dpi=110)
 
 
-TABLES = {
+TABLES: dict[str, Callable[..., str]] = {
     "means": means_table,
+    "kinds": kinds_table,
     "race": race_table,
     "processes": processes_table,
     "bounds": bounds_table,
@@ -171,9 +231,14 @@ def read(name: str) -> Results:
 
 
 def filled(marker: re.Match[str]) -> str:
-    """A page asks for a table by `<!-- KIND FILE -->`, and the table runs to `<!-- end -->`."""
-    kind, *names = marker[1].split()
-    text = lines_table(*names) if kind == "lines" else TABLES[kind](*map(read, names))
+    """A page asks for a table by `<!-- KIND FILE -->`, and the table runs to `<!-- end -->`.
+
+    Any further words choose the suites of a table of "kinds", or the variants of one of "means".
+    """
+    kind, *words = marker[1].split()
+    names = [word for word in words if word.endswith(".jsonl")]
+    choice = {"only": only} if (only := [word for word in words if word not in names]) else {}
+    text = lines_table(*names) if kind == "lines" else TABLES[kind](*map(read, names), **choice)
     return f"<!-- {marker[1]} -->\n{text}\n<!-- end -->"
 
 
@@ -183,9 +248,9 @@ def main() -> None:
         print(means_table(results), race_table(results), sep="\n\n")
         return
     for page in DOCS.glob("*.md"):
-        page.write_text(
-            re.sub(r"<!-- (.*?) -->.*?<!-- end -->", filled, page.read_text(), flags=re.S)
-        )
+        old = page.read_text()
+        if (new := re.sub(r"<!-- (.*?) -->.*?<!-- end -->", filled, old, flags=re.S)) != old:
+            page.write_text(new)
     chart(read("processes_newest.jsonl"))
 
 
