@@ -20,6 +20,7 @@ def main() -> None:
     add("--compare", action="store_true", help="check and time each step against plain JAX")
     add("--calls", type=int, metavar="N", help="end once a step with dots has been called N times")
     add("--explain", action="store_true", help="add each step's report to the summary")
+    add("--no-cache", action="store_true", help="keep no compiled programs between runs")
     keeping = "keep freed memory, which saves page faults but may raise the peak many times"
     add("--allocator", action=argparse.BooleanOptionalAction, default=False, help=keeping)
     add("--version", action="store_true", help="print the version")
@@ -52,7 +53,7 @@ def main() -> None:
             f"there is no script {given.script!r}. Give a Python file, or -m and a module."
         )
 
-    enable(compare=given.compare, allocator=given.allocator, **chosen)
+    enable(compare=given.compare, cache=not given.no_cache, allocator=given.allocator, **chosen)
     # The script's arguments come from `sys.argv`, since argparse drops a "--".
     arguments = sys.argv[sys.argv.index(given.script, 1) :]
     try:

@@ -2,12 +2,13 @@
 
 import enum
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from jaxfuse._base import allocator
+from jaxfuse._base.ledger import Ledger, Seconds
 from jaxfuse._base.reports.report import Report
 
 # The programs of a race. The bold one has every rewrite that is estimated to gain.
@@ -77,6 +78,19 @@ class Step:
         return sum(self.timed) + max(0, self.calls - len(self.timed)) * typical
 
 
+@dataclass
+class CacheUse:
+    """What one `enable` did with the compilation cache."""
+
+    folder: Path | None = None
+    # The programs that came from earlier runs, and those that were added.
+    loaded: int = 0
+    stored: int = 0
+    # Why it is not used at all, and why nothing more is added to it.
+    why_off: str = ""
+    why_full: str = ""
+
+
 @dataclass(eq=False)
 class Watch:
     """One `enable`."""
@@ -90,14 +104,19 @@ class Watch:
     end: Callable[[], None] = lambda: None
     steps: list[Step] = field(default_factory=list)
     has_set_allocator: bool = False
-    began: float = field(default_factory=time.perf_counter)
-    ended: float | None = None
+    cache: CacheUse = field(default_factory=CacheUse)
+    ledger: Ledger = field(default_factory=Ledger)
+    # How many of JAX's own random functions were unrolled, and the seconds that saves, by shape.
+    samplers: int = 0
+    sampler_savings: dict[tuple[int, ...], float] = field(default_factory=dict)
+    began: Seconds = field(default_factory=Ledger().now)
+    ended: Seconds | None = None
     usage_before: allocator.Usage = field(default_factory=allocator.usage)
     usage_after: allocator.Usage | None = None
 
     @property
-    def seconds(self) -> float:
-        return (self.ended or time.perf_counter()) - self.began
+    def seconds(self) -> Seconds:
+        return (self.ended or self.ledger.now()) - self.began
 
     @property
     def may_set_allocator(self) -> bool:
@@ -106,7 +125,7 @@ class Watch:
 
     def stop(self) -> None:
         if not self.ended:
-            self.ended, self.usage_after = time.perf_counter(), allocator.usage()
+            self.ended, self.usage_after = self.ledger.now(), allocator.usage()
             allocator.stop_keeping()
 
     def set_allocator(self) -> None:

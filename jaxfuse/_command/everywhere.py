@@ -1,38 +1,55 @@
-"""Decorate every `jax.jit`, from the moment that something imports JAX."""
+"""Make `enable`'s changes to JAX from the moment that something imports it, and undo them."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from jaxfuse._base.options import Options
+from jaxfuse._base.steps import Watch
 
 
 class Everywhere:
     """JAX reads its variables on import, and the script has yet to set them. So it waits."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, watch: Watch, cache: Path | None) -> None:
         self._options: Options | None = options
-        self._undo: Callable[[], None] = lambda: None
+        self._undo = contextlib.ExitStack()
+        start = functools.partial(self._start, options, watch, cache)
         if "jax" in sys.modules:
-            self._start()
+            start()
         else:
-            sys.meta_path.insert(0, hook := _AfterImport("jax", self._start))
-            self._undo = functools.partial(sys.meta_path.remove, hook)
+            sys.meta_path.insert(0, hook := _AfterImport("jax", start))
+            self._undo.callback(sys.meta_path.remove, hook)
 
     def stop(self) -> None:
         """Stop decorating, also where `from jax import jit` has kept our `jit`."""
-        if self._options:
-            self._options = None
-            self._undo()
+        self._options = None
+        self._undo.close()
 
-    def _start(self) -> None:
+    def _start(self, options: Options, watch: Watch, cache: Path | None) -> None:
         import jax
 
-        self._undo = functools.partial(setattr, jax, "jit", jax.jit)
-        jax.jit = _decorating(jax.jit, lambda: self._options)
+        with watch.ledger.adding("importing"):
+            from jaxfuse._base import failure
+
+            self._undo = undo = contextlib.ExitStack()
+            undo.callback(setattr, jax, "jit", jax.jit)
+            jax.jit = _decorating(jax.jit, lambda: self._options)
+            with failure.survivable(options, "code that has no jit runs as written"):
+                from jaxfuse._command import loops, samplers
+
+                loops.take_over(options, undo)
+                samplers.take_over(options, watch, undo)
+            with failure.survivable(options, "compiled programs are not kept"):
+                from jaxfuse._command.cache.keeper import Keeper
+
+                if cache:
+                    undo.callback(Keeper(cache, options, watch).stop)
 
 
 def _decorating(jit: Any, options: Callable[[], Options | None]) -> Any:

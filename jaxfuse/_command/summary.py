@@ -169,7 +169,7 @@ def _on_page_faults(watch: Watch) -> Iterator[str]:
     mapped = now.faulted_bytes - before.faulted_bytes
     seconds = now.kernel_seconds - before.kernel_seconds
     is_much = mapped > MANY_MAPPINGS * allocator.peak_bytes()
-    is_much &= seconds > MUCH_KERNEL_TIME * watch.seconds
+    is_much &= seconds > MUCH_KERNEL_TIME * watch.seconds.measured
     if is_much and watch.steps and not allocator.obstacle():
         yield (
             f"This run mapped {display.size(mapped)} of memory afresh, and spent"
@@ -201,7 +201,7 @@ def _on_the_run(watch: Watch, steps: Sequence[Step], changed: int) -> Iterator[s
     running, preparing = (sum(getattr(x, k) for x in steps) for k in ("seconds", "preparing"))
     if not running:
         return
-    whole = max(watch.seconds, running + preparing)
+    whole = max(watch.seconds.measured, running + preparing)
     yield (
         f"Of {display.duration(whole)}, about {running / whole:.0%} went to running these steps,"
         f" {preparing / whole:.0%} to tracing and compiling them, and"

@@ -18,6 +18,7 @@ from checks import assert_same, random
 from counting import count_dots
 from jax import lax
 from jaxfuse._base import timing
+from jaxfuse._base.machine import cache_folder
 from jaxfuse._engine.racing import made_up, race, results, tuning_cache
 from jaxfuse._graph.builder import Builder
 
@@ -53,7 +54,7 @@ def forget():
 
 
 def entries():
-    return sorted(tuning_cache.folder().glob("*.json"))
+    return sorted(cache_folder().glob("*.json"))
 
 
 @pytest.mark.parametrize(
@@ -274,7 +275,7 @@ def test_a_sample_of_each_format_opens_or_is_measured_again(monkeypatch):
 
 
 def test_racing_processes_leave_one_whole_entry_despite_a_killed_writer():
-    leftover = tuning_cache.folder() / "tmpkilled"
+    leftover = cache_folder() / "tmpkilled"
     leftover.mkdir(parents=True)
     (leftover / "entry").write_text('{"form')
     script = """

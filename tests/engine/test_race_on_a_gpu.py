@@ -9,6 +9,7 @@ import pytest
 import rigged
 from checks import assert_same, random
 from counting import count_dots
+from jaxfuse._base.machine import cache_folder
 from jaxfuse._engine.racing import trial, tuning_cache
 
 
@@ -59,7 +60,7 @@ def test_what_cannot_be_raced_for_a_callback_runs_as_written_on_a_gpu_at_hand(cl
 def test_a_program_with_no_rewrite_is_not_raced(clock):
     fused = clock.decorate(project, platform="gpu")
     assert count_dots(fused, ARGS[0], ARGS[1][:1]) == 1
-    assert clock.races == 0 and not tuning_cache.folder().exists()
+    assert clock.races == 0 and not cache_folder().exists()
 
 
 @pytest.mark.parametrize(("here", "wanted"), [("cpu", "cpu"), ("tpu", "tpu"), ("cpu", "gpu")])
@@ -169,4 +170,4 @@ def test_running_out_of_memory_costs_only_the_trial(clock, monkeypatch, moment, 
         gc.enable()
     assert_same(fused(*ARGS), project(*ARGS))
     # Another process may have more room.
-    assert "too little free memory" in note_of(fused) and not tuning_cache.folder().exists()
+    assert "too little free memory" in note_of(fused) and not cache_folder().exists()

@@ -9,6 +9,7 @@ import jaxfuse
 import pytest
 from checks import assert_same, random
 from counting import count_dots
+from jaxfuse._base.machine import cache_folder
 from jaxfuse._base.steps import BOLD, ESTIMATED, WRITTEN
 from jaxfuse._engine.racing import tuning_cache
 
@@ -37,7 +38,7 @@ def test_a_step_with_a_callback_is_raced_and_its_winner_stored(call_times, jit, 
         assert_same(step(*ARGS), project(*ARGS))
     jax.effects_barrier()
     assert (len(seen), len(traces)) == (25, 1)
-    (entry,) = tuning_cache.folder().glob("*.json")
+    (entry,) = cache_folder().glob("*.json")
     assert json.loads(entry.read_text())["winner"] == winner
     tuning_cache._in_memory.clear()
     report = jaxfuse.explain(step, *ARGS)

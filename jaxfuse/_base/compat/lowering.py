@@ -10,8 +10,14 @@ from jax.interpreters import mlir
 from jaxfuse._base.compat.jaxprs import Jaxpr, Shape, Spec
 
 
-def lowering_rule(primitive: Any) -> Any:
-    return mlir._lowerings[primitive].rule
+def lowering_rule(primitive: Any, platform: str | None = None) -> Any:
+    rules = mlir._platform_specific_lowerings[platform] if platform else mlir._lowerings
+    return rules[primitive].rule
+
+
+def program_name(context: Any) -> str:
+    """Such as "jit_step"."""
+    return context.module_context.module.operation.attributes["sym_name"].value
 
 
 def lowering_device_count(context: Any) -> int:

@@ -4,7 +4,6 @@ import hashlib
 import importlib.metadata
 import json
 import os
-import platform
 import re
 import warnings
 from collections.abc import Iterator
@@ -12,10 +11,10 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import jax
-import platformdirs
 from jax.extend.core import Var, jaxprs_in_params
 from jaxfuse._base.compat import Jaxpr, aval
 from jaxfuse._base.files import write_atomically
+from jaxfuse._base.machine import cache_folder, processor
 from jaxfuse._base.options import Options
 from jaxfuse._engine.program import Program
 from jaxfuse._engine.rewrite import Setting
@@ -34,13 +33,6 @@ class Entry(TypedDict):
 
 # Entries are kept in memory too, so that a process measures once even if nothing can be stored.
 _in_memory: dict[tuple[Path | None, str], Entry] = {}
-
-
-def folder() -> Path | None:
-    chosen = os.environ.get("JAXFUSE_CACHE_DIR", "").strip()
-    if chosen.lower() in ("off", "0"):
-        return None
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("jaxfuse")
 
 
 def key_for(program: Program, options: Options, setting: Setting, *question: str) -> str:
@@ -62,7 +54,7 @@ def key_for(program: Program, options: Options, setting: Setting, *question: str
         (sorted(options.rules), options.min_branches, options.time_budget),
         (setting.mesh, setting.devices, options.platform, options.memory_share, FORMAT, *question),
     ]
-    machine = jax.devices()[0].device_kind, _processor(), os.environ.get("XLA_FLAGS")
+    machine = jax.devices()[0].device_kind, processor(), os.environ.get("XLA_FLAGS")
     parts += [*machine, *map(importlib.metadata.version, ("jax", "jaxlib", "jaxfuse"))]
     # Some parameters print an address.
     text = re.sub(r"0x[0-9a-f]+", "", "\n".join(map(str, parts)))
@@ -70,7 +62,7 @@ def key_for(program: Program, options: Options, setting: Setting, *question: str
 
 
 def load(key: str) -> Entry | None:
-    place = folder()
+    place = cache_folder()
     if (place, key) in _in_memory or place is None:
         return _in_memory.get((place, key))
     path = place / f"{key}.json"
@@ -91,12 +83,12 @@ def load(key: str) -> Entry | None:
 
 def store(key: str, entry: Entry, is_lasting: bool) -> None:
     """Unless it `is_lasting`, the next process tries again."""
-    place = folder()
+    place = cache_folder()
     _in_memory[place, key] = entry
     if place is None or not is_lasting:
         return
     try:
-        place.mkdir(parents=True, exist_ok=True)
+        place.mkdir(0o700, parents=True, exist_ok=True)
         write_atomically(place / f"{key}.json", json.dumps({"format": FORMAT, **entry}, indent=1))
     except OSError as error:
         advice = "Set JAXFUSE_CACHE_DIR to a folder that can be written, or to 'off'."
@@ -117,13 +109,3 @@ def _describe(jaxpr: Jaxpr, with_sizes: bool) -> Iterator[str]:
         yield f"{eqn.primitive} {wiring} {params if with_sizes else (dtypes, axes)}"
         for body in bodies:
             yield from _describe(body, with_sizes)
-
-
-def _processor() -> str:
-    """A home folder may be shared between unlike machines, and JAX calls every processor "cpu"."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
-    model = [line for line in lines if line.startswith(("model", "cpu family", "CPU part"))]
-    # XLA sizes its thread pool by the cores that the process may use.
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    return f"{platform.machine()} {model or platform.processor()} {usable} of {os.cpu_count()}"

@@ -62,6 +62,11 @@ def without_literals(jaxpr: Jaxpr) -> Hashable:
     return _of_jaxpr(jaxpr, with_literals=False)
 
 
+def of_parameters(params: dict[str, Any]) -> Hashable:
+    """The fingerprint of an equation's parameters, with its bodies."""
+    return tuple((name, _of_parameter(value)) for name, value in params.items())
+
+
 def of_value(value: Any) -> Hashable:
     """The fingerprint of a literal or a constant."""
     if isinstance(value, jax.Array | jax.Ref):
@@ -86,7 +91,7 @@ def _of_jaxpr(jaxpr: Jaxpr, with_literals: bool) -> Hashable:
     parts = [tuple(var.aval for var in inputs), *map(of_value, getattr(jaxpr, "consts", ()))]
     for eqn in body.eqns:
         skipped = _RULES.get(eqn.primitive.name, ())
-        params = tuple((k, _of_parameter(x)) for k, x in eqn.params.items() if k not in skipped)
+        params = of_parameters({k: x for k, x in eqn.params.items() if k not in skipped})
         parts.append((eqn.primitive, eqn.ctx, params, *map(operand, eqn.invars)))
         numbers.update({var: len(numbers) + i for i, var in enumerate(eqn.outvars)})
     return _Hashed(*parts, tuple(map(operand, body.outvars)))

@@ -1,0 +1,1 @@
+"""Keep compiled programs between runs, in JAX's own persistent cache."""
