@@ -21,6 +21,11 @@ class Seconds:
     first: float = 0.0
     second: float = 0.0
 
+    @staticmethod
+    def of(seconds: float) -> "Seconds":
+        """A stretch that the cache has no part in."""
+        return Seconds(seconds, seconds, seconds, seconds)
+
     def __add__(self, other: "Seconds") -> "Seconds":
         return Seconds(*(a + b for a, b in zip(astuple(self), astuple(other))))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxfuse._base.buckets import BucketedAxis, parse_buckets
+from jaxfuse._base.ledger import Ledger
 from jaxfuse._base.recent import RecentByContext
 from jaxfuse._base.reports.groups import Group
 from jaxfuse._base.rules import NAMES as RULES
@@ -63,6 +64,11 @@ class Options:
         """Whether the user gave the same options."""
         ours = "checkpointed", "memory_share", "is_deterministic", "watch"
         return replace(self, **{name: getattr(other, name) for name in ours}) == other
+
+    @property
+    def ledger(self) -> Ledger:
+        """Outside `enable`, nobody reads it."""
+        return self.watch.ledger if self.watch else Ledger()
 
     @property
     def compares(self) -> bool:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from jaxfuse._base import allocator
 from jaxfuse._base.ledger import Ledger, Seconds
@@ -48,9 +49,13 @@ class Step:
     # The program that runs, outside a race.
     winner: str = ESTIMATED
     reports: dict[str, Report] = field(default_factory=dict)
-    # Seconds: of all tracing and compiling, and of each program's lowering and compiling.
-    preparing: float = 0.0
+    # Seconds: of each program's lowering and compiling with no cache, and of the analysis in that.
     compiling: dict[str, float] = field(default_factory=dict)
+    rewriting: float = 0.0
+    # How often plain JAX would have compiled this loop again, for a body that is a new closure.
+    shared: int = 0
+    # The seconds of each program's first call, when their results were checked.
+    first_call: dict[str, float] = field(default_factory=dict)
     # Seconds of every call that was timed.
     timed: list[float] = field(default_factory=list)
     # The seconds of each program's calls while they took turns, round by round.
@@ -78,10 +83,21 @@ class Step:
         return sum(self.timed) + max(0, self.calls - len(self.timed)) * typical
 
 
+class Shelf(Protocol):
+    """Where rewritten programs are kept between runs."""
+
+    def is_open(self) -> bool: ...
+
+    def recall(self, key: str) -> bytes | None: ...
+
+    def keep(self, key: str, content: bytes, took: Seconds) -> None: ...
+
+
 @dataclass
 class CacheUse:
     """What one `enable` did with the compilation cache."""
 
+    shelf: Shelf | None = None
     folder: Path | None = None
     # The programs that came from earlier runs, and those that were added.
     loaded: int = 0

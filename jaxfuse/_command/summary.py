@@ -1,4 +1,4 @@
-"""The verdict on a whole program, in words."""
+"""The summary of a whole run, in words."""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from jaxfuse._base import allocator
 from jaxfuse._base.reports import display
 from jaxfuse._base.reports.report import FailureNote
+from jaxfuse._base.reports.tables import Table
 from jaxfuse._base.steps import Check, Step, Watch
-from jaxfuse._command import verdict
+from jaxfuse._command import verdict, whole_run
 
 MOST_SHOWN, MOST_OPERATIONS, MOST_KINDS = 8, 5, 4
 # Remarks are for steps that have this share of all steps' time.
@@ -16,26 +17,29 @@ LEAST_SHARE = 0.1
 # The allocator is recommended once a run has mapped its peak afresh this often, and has spent this
 # share of its time in the kernel.
 MANY_MAPPINGS, MUCH_KERNEL_TIME = 4, 0.1
+_OVERHEADS = "importing", "rewriting", "storing"
 
 
 class Summary:
-    """What `enable` has seen. It prints as a table and a verdict, and shows in a notebook."""
+    """What `enable` has seen, as sentences and tables. Print it, or show it in a notebook."""
 
     def __init__(self, watch: Watch, sees_calls: bool) -> None:
         steps = _ranked(watch.steps)
         changed = sum(bool(verdict.rewrites(step)) for step in steps)
         self._steps = steps[:MOST_SHOWN]
-        self._opening = _opening(changed, len(steps), sees_calls)
-        self._closing = [*_failures(steps), *_on_the_allocator(watch, steps)]
-        if sees_calls:
-            self._table = _table(steps, has_gains=watch.compares and changed > 0)
-            self._closing = [*_remarks(steps), *self._closing, *_on_the_run(watch, steps, changed)]
+        blocks: list[str | Table] = [*_verdict(watch, steps)] if watch.compares else []
+        blocks.append(_opening(changed, len(steps), sees_calls) + _on_samplers(watch))
+        if steps and sees_calls:
+            blocks += _table(steps, has_gains=watch.compares and changed > 0), *_remarks(steps)
+        elif steps:
+            blocks.append(_table_of_rewrites(steps))
+        blocks += *_failures(steps), *_on_the_allocator(watch, steps)
+        if watch.compares:
+            blocks += *_on_untimed_steps(steps), *_on_the_results(steps), *_on_the_cache(watch)
         else:
-            self._table = _table_of_rewrites(steps)
-        if steps and not watch.compares:
-            wish = "to measure the speed-up" if changed else "to see which operations take the time"
-            self._closing.append(f"Use --compare, or enable(compare=True), {wish}.")
-        self._closing += _on_the_results(steps) if watch.compares else []
+            blocks += *_on_the_cache(watch), _on_the_overhead(watch)
+            blocks.append("Use --compare, or enable(compare=True), to measure the speed-up.")
+        self._blocks = blocks
 
     def details(self) -> str:
         """The [report](reports.md) of each step in the table."""
@@ -43,13 +47,31 @@ class Summary:
         return "\n\n".join(f"== {display.printable(name)} ==\n{x}" for name, x in reports if x)
 
     def __repr__(self) -> str:
-        table = [display.text_table(*self._table)] if self._steps else []
-        return "\n\n".join([self._opening, *table, *map(display.paragraph, self._closing)])
+        return "\n\n".join(
+            display.paragraph(x) if isinstance(x, str) else display.text_table(*x)
+            for x in self._blocks
+        )
 
     def _repr_html_(self) -> str:
-        table = display.html_table(*self._table) if self._steps else ""
-        first, rest = map(display.html_paragraphs, ([self._opening], self._closing))
-        return f'<div class="tex2jax_ignore mathjax_ignore">{first}{table}{rest}</div>'
+        blocks = (
+            display.html_paragraphs([x]) if isinstance(x, str) else display.html_table(*x)
+            for x in self._blocks
+        )
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'
+
+
+def _verdict(watch: Watch, steps: Sequence[Step]) -> Iterator[str | Table]:
+    if any(step.differs for step in steps):
+        yield "Verdict: none, since the results differ."
+        return
+    found = whole_run.estimate(watch, steps)
+    yield from whole_run.sentences(watch, found)
+    yield whole_run.parts(watch, found)
+
+
+def _on_samplers(watch: Watch) -> str:
+    words = f" It also rewrote {watch.samplers} of JAX's random functions, called with no jit."
+    return words * bool(watch.samplers)
 
 
 def _ranked(noted: Sequence[Step]) -> list[Step]:
@@ -80,7 +102,7 @@ def _opening(changed: int, count: int, sees_calls: bool) -> str:
     )
 
 
-def _table(steps: Sequence[Step], has_gains: bool) -> tuple[list[str], list[list[str]]]:
+def _table(steps: Sequence[Step], has_gains: bool) -> Table:
     header = ["step", "calls", "time in all", "what was rewritten"]
     header += ["measured speed-up", "added compilation", "paid back"] * has_gains
     rows = [[*_cells(step), *_gain_cells(step)][: len(header)] for step in steps[:MOST_SHOWN]]
@@ -91,7 +113,7 @@ def _table(steps: Sequence[Step], has_gains: bool) -> tuple[list[str], list[list
     return header, rows
 
 
-def _table_of_rewrites(steps: Sequence[Step]) -> tuple[list[str], list[list[str]]]:
+def _table_of_rewrites(steps: Sequence[Step]) -> Table:
     rows = [[step.name, _rewrites_in_words(step)] for step in steps[:MOST_SHOWN]]
     if rest := steps[MOST_SHOWN:]:
         rows.append([f"{len(rest)} others", ""])
@@ -191,56 +213,50 @@ def _on_the_results(steps: Sequence[Step]) -> Iterator[str]:
         if step.check is None:
             unchecked[step.unchecked or "its calls were not seen"].append(step.name)
     for cause, names in unchecked.items():
-        more = f" and {len(names) - MOST_SHOWN} others" * (len(names) > MOST_SHOWN)
-        yield f"{', '.join(names[:MOST_SHOWN])}{more}: Results were not compared, since {cause}."
+        yield f"{_listed(names)}: Results were not compared, since {cause}."
     differing = (step for step in rewritten if step.check not in (None, Check.SAME))
     yield from (f"{step.name}: {step.check.value}" for step in differing if step.check)
 
 
-def _on_the_run(watch: Watch, steps: Sequence[Step], changed: int) -> Iterator[str]:
-    running, preparing = (sum(getattr(x, k) for x in steps) for k in ("seconds", "preparing"))
-    if not running:
-        return
-    whole = max(watch.seconds.measured, running + preparing)
-    yield (
-        f"Of {display.duration(whole)}, about {running / whole:.0%} went to running these steps,"
-        f" {preparing / whole:.0%} to tracing and compiling them, and"
-        f" {1 - (running + preparing) / whole:.0%} to everything else."
-    )
-    if watch.compares and changed:
-        yield _on_the_rewrites(steps)
-
-
-def _on_the_rewrites(steps: Sequence[Step]) -> str:
-    gains = {step: gain for step in steps if (gain := verdict.gain(step))}
-    if not gains and any(step.differs for step in steps):
-        return "Verdict: none, since the results differ."
-    if not gains:
-        return (
-            "Verdict: none, since no rewritten step could be timed. That takes about 20 calls."
-            " jaxfuse.compare(step, *args) times a step that is called less often."
+def _on_untimed_steps(steps: Sequence[Step]) -> Iterator[str]:
+    untimed = [
+        step.name
+        for step in steps
+        if verdict.rewrites(step) and not (verdict.gain(step) or verdict.rough_gain(step))
+    ]
+    if untimed:
+        yield (
+            f"The verdict counts no gain or loss for {_listed(untimed)}, which could not be timed."
+            " jaxfuse.compare(step, *args) times any step."
         )
-    clear = {step: gain for step, gain in gains.items() if gain.is_clear}
-    if not clear:
-        return "Verdict: the rewrites give this program no clear gain."
-    saved = sum(step.calls * gain.saved for step, gain in clear.items())
-    added = sum(gain.added for gain in gains.values())
-    after = sum(_without_its_race(step, clear.get(step)) for step in steps)
-    cost = f"adds {display.duration(added)} of compilation" if added > 0 else "adds no compilation"
-    ours, both = 1 + saved / after, ""
-    if any(map(verdict.allocator_gain, steps)):
-        before = sum(_as_under_python(step, clear.get(step)) for step in steps)
-        both = f" With the allocator, they are {before / after:.2f}x as fast as under plain JAX."
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_SHOWN} others" * (len(names) > MOST_SHOWN)
+    return ", ".join(names[:MOST_SHOWN]) + more
+
+
+def _on_the_cache(watch: Watch) -> Iterator[str]:
+    use, ledger = watch.cache, watch.ledger
+    if use.why_off:
+        yield f"jaxfuse's cache of compiled programs is off, since {use.why_off}."
+    elif use.folder:
+        saved = max(0, ledger.saved_by_earlier_runs + ledger.saved_by_this_run)
+        words = [
+            f"Compiled programs are kept in {use.folder}.",
+            f"This run loaded {use.loaded} and stored {use.stored}.",
+        ]
+        if saved:
+            words.append(f"By their recorded times, that saved {display.duration(saved)}.")
+        if use.why_full:
+            words.append(f"No more were stored, since {use.why_full}.")
+        yield " ".join(words)
+
+
+def _on_the_overhead(watch: Watch) -> str:
+    importing, rewriting, storing = map(watch.ledger.overhead.__getitem__, _OVERHEADS)
+    total, parts = importing + rewriting + storing, (importing, rewriting, storing)
     return (
-        f"Verdict: the rewrites make these steps {ours:.2f}x as fast, which saves"
-        f" {display.duration(saved)} in this many calls, and {cost}.{both}"
-    )
-
-
-def _as_under_python(step: Step, gain: verdict.Gain | None) -> float:
-    plain = _without_its_race(step, gain) * (gain.speedup.middle if gain else 1)
-    return plain * (verdict.allocator_gain(step) or 1)
-
-
-def _without_its_race(step: Step, gain: verdict.Gain | None) -> float:
-    return step.calls * gain.seconds if gain else step.seconds
+        "jaxfuse's own work took {}: {} for its import, {} to analyse the steps, and {} for the"
+        " cache. That leaves out any longer compiling of a rewritten step."
+    ).format(*map(display.duration, (total, *parts)))

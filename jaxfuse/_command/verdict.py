@@ -10,6 +10,9 @@ from jaxfuse._base.reports.report import Report
 from jaxfuse._base.rules import WORDS
 from jaxfuse._base.steps import ESTIMATED, WRITTEN, Step
 
+# The ratio of two single calls may be off by this factor.
+ONE_CALLS_NOISE = 1.15
+
 
 class Gain(NamedTuple):
     """The speed-up of the rewritten program over the plain one."""
@@ -64,6 +67,19 @@ def gain(step: Step) -> Gain | None:
     before, after = zip(*rounds)
     added = step.compiling[ours] - step.compiling[theirs]
     return Gain(ratios.standing(before, after), statistics.fmean(after), added)
+
+
+def rough_gain(step: Step) -> Gain | None:
+    """For a step with too few calls for a race, from the one call at which both programs ran."""
+    ours, theirs = rewritten(step), plain(step)
+    if ours == theirs or not step.first_call.keys() >= {ours, theirs}:
+        return None
+    ratio = step.first_call[theirs] / step.first_call[ours]
+    speedup = ratios.Standing(ratio / ONE_CALLS_NOISE, ratio, ratio * ONE_CALLS_NOISE)
+    # A first call is slow in either program, so later ones say more about their length.
+    later = step.timed[1:] if step.winner == ours else []
+    seconds = statistics.median(later or [step.first_call[ours]])
+    return Gain(speedup, seconds, step.compiling[ours] - step.compiling[theirs])
 
 
 def allocator_gain(step: Step) -> float | None:

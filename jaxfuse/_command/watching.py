@@ -64,7 +64,7 @@ def enable(
     watch = Watch(compare, allocator)
     if _latest is None:
         watch.ledger.overhead["importing"] = _IMPORT_SECONDS
-        watch.began -= Seconds(*[_IMPORT_SECONDS] * 4)
+        watch.began -= Seconds.of(_IMPORT_SECONDS)
     with watch.ledger.adding("importing"):
         folder = machine.cache_folder() if cache else None
     if folder is None:

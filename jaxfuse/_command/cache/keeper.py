@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from jaxfuse._base import failure
 from jaxfuse._base.compat import compiling
+from jaxfuse._base.ledger import Seconds
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.steps import Watch
 from jaxfuse._command.cache import folder, seals
@@ -24,6 +25,7 @@ from jaxfuse._command.cache.settings import Settings
 BYTES_PER_COMPILING_SECOND = 2.5e6
 # Loading a program takes about this share of the time to compile it.
 LOADING_SHARE = 0.05
+REWRITTEN_SUFFIX = "-rewritten"
 ADVICE = "Set JAXFUSE_CACHE_DIR to a folder that only you can write to, or to 'off'."
 
 
@@ -42,16 +44,45 @@ class Keeper:
         self._root, self._options = root, options
         self._ledger, self._use = watch.ledger, watch.cache
         self._settings, self._lock = Settings(), threading.RLock()
-        self._folder: Path | None = None
+        # This machine's folder under the root, once it has been prepared.
+        self._folder = root
         self._under_way: dict[int, _Compilation] = {}
         self._seen: set[Path] = set()
         self._written_bytes = 0
         # Once JAX has failed to load an entry, the others are replaced, so that it warns only once.
         self._trusts_entries = True
+        self._use.shelf = self
         jax.monitoring.register_event_listener(self._on_event)
         jax.monitoring.register_event_duration_secs_listener(self._on_duration)
 
+    def is_open(self) -> bool:
+        """Whether the folder can be used now. The first call prepares it."""
+        with self._at_work():
+            if not self._use.why_off and (cause := self._obstacle()):
+                self._turn_off(cause)
+            if not (self._use.why_off or self._use.folder):
+                self._folder = folder.prepared(self._root)
+                self._use.folder = self._folder.parent
+                compiling.keep_loaded_executables_serialisable()
+        return not self._use.why_off
+
+    def recall(self, key: str) -> bytes | None:
+        with self._at_work():
+            entry = self._folder / f"{key}{REWRITTEN_SUFFIX}"
+            if whole := seals.opened(entry):
+                self._ledger.saved_by_earlier_runs += whole.seconds * (entry not in self._seen)
+                self._seen.add(entry)
+                return bytes(whole.content)
+        return None
+
+    def keep(self, key: str, content: bytes, took: Seconds) -> None:
+        with self._at_work():
+            entry = self._folder / f"{key}{REWRITTEN_SUFFIX}"
+            if not self._use.why_full and self._sealed(entry, took.first, content):
+                self._ledger.saved_for_later += took.second
+
     def stop(self) -> None:
+        self._use.shelf = None
         self._settings.release()
         # The script may have cleared JAX's listeners.
         with contextlib.suppress(AssertionError, ValueError):
@@ -59,7 +90,7 @@ class Keeper:
             jax.monitoring.unregister_event_duration_listener(self._on_duration)
 
     def _on_event(self, event: str, **_: Any) -> None:
-        if event == compiling.LOOKING_UP and not self._use.why_off:
+        if event == compiling.LOOKING_UP and self.is_open():
             with self._at_work():
                 self._begin()
         elif compilation := self._under_way.get(threading.get_ident()):
@@ -95,22 +126,19 @@ class Keeper:
             return "the script has a compilation cache of its own"
         if jax.distributed.is_initialized() or jax.process_count() > 1:
             return "this job has several processes"
+        if not jax.config.values["jax_enable_compilation_cache"]:
+            return "jax_enable_compilation_cache is off"
         if "--xla_dump_" in os.environ.get("XLA_FLAGS", ""):
             return "XLA is asked to dump what it compiles"
         return "JAXFUSE_DISABLE is set" if disabled() else None
 
     def _begin(self) -> None:
-        if cause := self._obstacle():
-            return self._turn_off(cause)
         request = compiling.request_at_hand()
-        if self._folder is None:
-            self._folder = folder.prepared(self._root)
-            self._use.folder = self._folder.parent
-            compiling.keep_loaded_executables_serialisable()
         entry = self._folder / request.file_name
         if not (self._trusts_entries or entry in self._seen):
             entry.unlink(missing_ok=True)
-        recorded, least_seconds = seals.seconds_if_whole(entry), math.inf
+        whole, least_seconds = seals.opened(entry), math.inf
+        recorded = whole.seconds if whole else None
         if recorded is None and not self._use.why_full:
             least_seconds = compiling.size_of(request.module) / BYTES_PER_COMPILING_SECOND
         self._settings.lend(self._folder, least_seconds)
@@ -133,19 +161,20 @@ class Keeper:
             entry.unlink(missing_ok=True)
         elif compilation.writing_began:
             self._ledger.overhead["storing"] += now - compilation.writing_began
-            self._seal(entry, compilation.writing_began - compilation.began)
+            if self._sealed(entry, seconds := compilation.writing_began - compilation.began):
+                self._use.stored += 1
+                self._ledger.saved_for_later += (1 - LOADING_SHARE) * seconds
 
-    def _seal(self, entry: Path, seconds: float) -> None:
+    def _sealed(self, entry: Path, seconds: float, content: bytes | None = None) -> bool:
         try:
-            self._written_bytes += seals.seal(entry, seconds)
+            self._written_bytes += seals.seal(entry, seconds, content)
         except OSError as error:
-            # JAX has warned of its own write, and would do so again at each compilation.
+            # JAX would warn of a failed write at each compilation.
             self._use.why_full = f"writing failed ({error.strerror})"
             with contextlib.suppress(OSError):
                 entry.unlink()
-            return
+            return False
         self._seen.add(entry)
-        self._use.stored += 1
-        self._ledger.saved_for_later += (1 - LOADING_SHARE) * seconds
         if self._written_bytes > folder.MOST_BYTES or self._use.stored >= folder.MOST_ENTRIES:
             self._use.why_full = "this run alone has filled the cache"
+        return True

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 from jax.extend import core
 from jaxfuse._base import compat
@@ -22,6 +23,12 @@ _RULES = {
     "remat2": ("policy",),
     "custom_vmap_call": ("rule",),
 }
+_COMPARED_BY_VALUE = (
+    types.MethodType,
+    types.BuiltinMethodType,
+    jax.tree_util.PyTreeDef,
+    jax.core.ShapedArray,
+)
 
 
 class _Hashed:
@@ -65,6 +72,11 @@ def without_literals(jaxpr: Jaxpr) -> Hashable:
 def of_parameters(params: dict[str, Any]) -> Hashable:
     """The fingerprint of an equation's parameters, with its bodies."""
     return tuple((name, _of_parameter(value)) for name, value in params.items())
+
+
+def of_object(value: Any) -> Hashable:
+    """The fingerprint of something such as a callback, which is equal for one that does the same."""
+    return _Object(value)
 
 
 def of_value(value: Any) -> Hashable:
@@ -134,7 +146,7 @@ def _alike(a: Any, b: Any, is_jaxs: bool) -> bool:
     if _is_jaxs_dataclass(a):
         names = [field.name for field in dataclasses.fields(a)]
         return all(_alike(getattr(a, name), getattr(b, name), True) for name in names)
-    if isinstance(a, types.MethodType | types.BuiltinMethodType | jax.tree_util.PyTreeDef):
+    if isinstance(a, _COMPARED_BY_VALUE):
         return a == b
     key = readable_values.key_of(a)
     return key is not None and key == readable_values.key_of(b)

@@ -10,12 +10,14 @@ from jax.interpreters import mlir
 from jaxfuse._base import compat, failure
 from jaxfuse._base.compat import Jaxpr
 from jaxfuse._base.options import Options
+from jaxfuse._base.reports.report import Report
 from jaxfuse._base.steps import ESTIMATED, Step
 from jaxfuse._engine.optimise import optimise, report_on
 from jaxfuse._engine.program import Outcome, Program
 from jaxfuse._engine.racing import heat
 from jaxfuse._engine.racing.heat import Heat
-from jaxfuse._transform.carrying import setting
+from jaxfuse._engine.rewrite import Setting
+from jaxfuse._transform.carrying import remembering, setting
 
 _suspended = contextvars.ContextVar("jaxfuse_suspended", default=False)
 _inside = contextvars.ContextVar("jaxfuse_inside", default=False)
@@ -53,13 +55,39 @@ def lower(
             return _lowered(context, args, program, program.source)
         with failure.survivable(options, inputs=program.used_inputs):
             known = setting.from_lowering(program, options, context, args)
-            outcome = optimise(program, options, known, bool(options.watch), heat=its_heat)
-            results = _lowered(context, args, program, outcome.jaxpr)
-            _note(name, program, options, outcome, its_heat)
-            return results
+            return _rewritten(context, args, program, options, known, name, its_heat)
         outcome = Outcome(program.source, notes=[failure.note(options.failures[-1])])
-        _note(name, program, options, outcome, its_heat)
+        _note(name, report_on(program, outcome), options, outcome, its_heat)
         return _by_tracing(context, program.source, args)
+
+
+def _rewritten(
+    context: Any,
+    args: Sequence[Any],
+    program: Program,
+    options: Options,
+    known: Setting,
+    name: str,
+    its: Heat | None,
+) -> Any:
+    ledger, failures, memo = options.ledger, len(options.failures), None
+    if not its or its.entrant in (None, ESTIMATED):
+        memo = remembering.memo_for(context, args, program, options, known)
+    # A race needs the rewrites of each of its programs, which are not kept.
+    if memo and not (its and its.is_racing) and (recalled := memo.recalled()):
+        _note(name, recalled[1], options, Outcome(program.source), its)
+        return recalled[0]
+    began = ledger.now()
+    with ledger.adding("rewriting"):
+        outcome = optimise(program, options, known, bool(options.watch), heat=its)
+        report, results = report_on(program, outcome) if options.watch else None, None
+        # After a failure nothing is kept, so that the next run warns of it too.
+        if memo and report and len(options.failures) == failures:
+            results = memo.kept(outcome, report, lambda: ledger.now() - began)
+    if results is None:
+        results = _lowered(context, args, program, outcome.jaxpr)
+    _note(name, report, options, outcome, its)
+    return results
 
 
 def _lowered(context: Any, args: Sequence[Any], program: Program, jaxpr: Jaxpr) -> Any:
@@ -70,9 +98,8 @@ def _lowered(context: Any, args: Sequence[Any], program: Program, jaxpr: Jaxpr) 
 
 
 def _note(
-    name: str, program: Program, options: Options, outcome: Outcome, its: Heat | None
+    name: str, report: Report | None, options: Options, outcome: Outcome, its: Heat | None
 ) -> None:
-    report = report_on(program, outcome) if options.watch else None
     if its:
         its.lowerings, its.report = its.lowerings + 1, report
         if its.entrant in its.programs:

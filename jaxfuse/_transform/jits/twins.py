@@ -69,7 +69,7 @@ class _Merging:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn, options, call = self._fn(), self._options, None
         if not (jax.config.jax_disable_jit or disabled()):
-            with failure.survivable(options):
+            with failure.survivable(options), options.ledger.adding("importing"):
                 from jaxfuse._base.compat import situation
                 from jaxfuse._transform.carrying import transformations
 
@@ -86,7 +86,8 @@ class _Merging:
         else:
             self._traces.append(lambda: None)
         as_written = functools.partial(self._as_written, fn, args, kwargs)
-        return call(as_written, options, paths, bucketed, naming.name_of(fn))
+        with options.ledger.adding("rewriting"):
+            return call(as_written, options, paths, bucketed, naming.name_of(fn))
 
     def _as_written(self, fn: Function, args: Any, kwargs: Any) -> Any:
         """Call `fn` in a `jit`, so that JAX's errors name the function and its arguments."""

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jaxfuse._base import allocator, compat, failure, timing
 from jaxfuse._base.compat import calls
 from jaxfuse._base.jitted import INLINE, jit, options_of_jit, static_among
+from jaxfuse._base.ledger import Seconds
 from jaxfuse._base.options import Options
 from jaxfuse._base.steps import WRITTEN, Check, Step
 from jaxfuse._engine import memory_check, profiling
@@ -46,13 +47,11 @@ class FirstCalls:
         self._programs: dict[str, Any] = {}
         self._compiled: dict[str, Any] = {}
         self._lock = threading.Lock()
-        start = time.perf_counter()
         # Apart from the heat, which is not for whatever the user's code compiles on the way.
         jaxpr = compat.opened(jitted.trace(*call.args, **call.kwargs).jaxpr)
         self.has_dots = compat.contains(jaxpr, is_contraction)
         is_measured = options.policy == "measure" and trial.needs_real_inputs(jaxpr)
         self._first = Heat(options, options.compares or is_measured)
-        step.preparing += time.perf_counter() - start
         if self._first.is_racing:
             self._compile(self._first, call)
         # The step's jaxpr is kept until the results have been checked.
@@ -122,14 +121,14 @@ class FirstCalls:
         return [name for name in distinct if name not in self.step.compiling]
 
     def _compile(self, its: Heat, call: Call) -> None:
-        start, program = time.perf_counter(), _lowered_apart(self._jitted)
+        ledger, program = self._options.ledger, _lowered_apart(self._jitted)
         traced = program.trace(*call.args, **call.kwargs)
-        lowering = time.perf_counter()
+        start, rewriting = ledger.now(), ledger.overhead["rewriting"]
         with heat.running(its):
             compiled = traced.lower().compile()
         step, name = self.step, its.entrant or self.step.winner
-        step.preparing += time.perf_counter() - start
-        step.compiling[name] = time.perf_counter() - lowering
+        step.compiling[name] = (ledger.now() - start).uncached
+        step.rewriting += ledger.overhead["rewriting"] - rewriting
         self._programs[name], self._compiled[name] = program, compiled
         self._note(name, its)
         if its is self._first:
@@ -143,7 +142,8 @@ class FirstCalls:
         """Before any runs, so that a failure costs nothing but the race."""
         with failure.survivable(self._options, "it is not timed"), jax.no_tracing(False):
             for name in self._rivals():
-                self._compile(Heat(self._options, True, name), call)
+                with self._comparing():
+                    self._compile(Heat(self._options, True, name), call)
         compiled = self._compiled.items()
         sizes = {name: own for name, x in compiled if (own := memory_check.sizes_of(x))}
         for name in sizes.keys() - {self.step.winner}:
@@ -153,6 +153,9 @@ class FirstCalls:
                 del self._programs[name]
                 self.step.remarks.append(f"The program {name!r} needs too much memory to be timed.")
 
+    def _comparing(self) -> contextlib.AbstractContextManager[None]:
+        return self._options.ledger.for_the_comparison()
+
     def _free_bytes(self) -> float:
         return (self._options.clock or timing.Clock()).free_bytes()
 
@@ -161,11 +164,16 @@ class FirstCalls:
         step, jaxpr, self._unchecked = self.step, self._unchecked, None
         self._compile_rivals(call)
         plain = race.representatives(self._first.programs).get(WRITTEN, WRITTEN)
-        if not (before := self._rivals_results(call, plain)):
+        _wait_for(call.arrays)
+        with self._comparing():
+            before = self._rivals_results(call, plain)
+        if not before:
             return self._take_turn(turn, call)
         result, (found, arrays) = self._take_turn(_Turn(plain), call), before
         findings, step.unchecked = {}, "the check failed"
-        with failure.survivable(self._options, "its results are not compared"), trial.unnoticed():
+        step.first_call[plain] = step.timed[-1]
+        consequence = "its results are not compared"
+        with failure.survivable(self._options, consequence), trial.unnoticed(), self._comparing():
             again, expected = functools.partial(self._sampled, plain, call), jax.tree.leaves(result)
             findings = results.checked(jaxpr, arrays, again, results.samples(expected), found)
         step.check = max(findings.values(), key=list(Check).index, default=None)
@@ -210,6 +218,8 @@ class FirstCalls:
             self._compile_rivals(call)
         _wait_for(call.arrays)
         profile = profiling.Recording() if turn.is_profiled else contextlib.nullcontext()
+        ledger = self._options.ledger
+        began = ledger.now()
         with profile, self._running(turn.program) as program:
             faulted, start = allocator.usage().faulted_bytes, time.perf_counter()
             _compilations.last = start
@@ -217,11 +227,11 @@ class FirstCalls:
             _wait_for(jax.tree.leaves(result))
             end, compiled = time.perf_counter(), max(start, _compilations.last)
         step.faults = allocator.usage().faulted_bytes - faulted > allocator.NOTICEABLE_BYTES
-        step.preparing += compiled - start
         self._note_time(turn, end - compiled)
         with failure.survivable(self._options, "it is not timed"):
             if isinstance(profile, profiling.Recording):
                 step.profile = profile.by_operation(self._compiled[turn.program])
+                ledger.comparing += ledger.now() - began - Seconds.of(end - start)
             self._turn = None
             self._turn = next(self._turns, None)
         return result
@@ -234,7 +244,11 @@ class FirstCalls:
     def _sampled(self, name: str, call: Call, arrays: Sequence[Any]) -> results.Samples:
         args, kwargs = call.holding(arrays)
         with self._running(name) as program:
-            return results.samples(jax.tree.leaves(program(*args, **kwargs)))
+            _compilations.last = start = time.perf_counter()
+            _wait_for(leaves := jax.tree.leaves(program(*args, **kwargs)))
+            seconds = time.perf_counter() - max(start, _compilations.last)
+            self.step.first_call.setdefault(name, seconds)
+            return results.samples(leaves)
 
     @contextlib.contextmanager
     def _running(self, name: str) -> Generator[Any]:
