@@ -1,4 +1,4 @@
-"""How long a whole run takes with and without jaxfuse, worked out from one run under `--compare`."""
+"""How long a whole run takes with and without jaxfuse, from one run under `--compare`."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -88,11 +88,8 @@ def parts(watch: Watch, found: Estimate) -> Table:
 
 
 def _saves(seconds: float) -> str:
-    return (
-        f"{'saves' if seconds > 0 else 'costs'} {abs(seconds):.2f} s"
-        if round(seconds, 2)
-        else "none"
-    )
+    verb = "saves" if seconds > 0 else "costs"
+    return f"{verb} {abs(seconds):.2f} s" if round(seconds, 2) else "none"
 
 
 def _ending(found: Estimate, saved: float) -> str:
@@ -111,6 +108,4 @@ def _in_a_longer_run(found: Estimate) -> str:
         return "a longer run would gain no more, since the steps have no clear gain"
     ratio = 1 + saved / found.running
     change = "gain more" if saved > 0 else "lose"
-    return (
-        f"a longer run would {change}, since the steps run at about {ratio:.2f}x plain JAX's speed"
-    )
+    return f"a longer run would {change}, since the steps run about {ratio:.2f}x as fast"

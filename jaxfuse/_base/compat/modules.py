@@ -46,9 +46,8 @@ def lower_apart(context: Any, jaxpr: Jaxpr, args: Sequence[Any]) -> Module:
     kind = ir.FunctionType.get(types, [x.type for x in results])
     main.attributes["function_type"] = ir.TypeAttr.get(kind)
     has_only_functions = all(isinstance(x, func.FuncOp) for x in own.module.body.operations)
-    stands_alone = has_only_functions and not (
-        own.keepalives or len(own.module.operation.attributes)
-    )
+    has_ties = own.keepalives or len(own.module.operation.attributes)
+    stands_alone = has_only_functions and not has_ties
     return Module(own.module, own.host_callbacks[len(outer.host_callbacks) :], stands_alone)
 
 

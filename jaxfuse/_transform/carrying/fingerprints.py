@@ -75,7 +75,7 @@ def of_parameters(params: dict[str, Any]) -> Hashable:
 
 
 def of_object(value: Any) -> Hashable:
-    """The fingerprint of something such as a callback, which is equal for one that does the same."""
+    """The fingerprint of a callback or the like. It equals that of one that does the same."""
     return _Object(value)
 
 
