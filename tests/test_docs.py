@@ -54,9 +54,7 @@ def test_the_examples_run_and_merge(page, tmp_path, monkeypatch, capsys):
 
 def test_the_example_of_enable_gives_a_verdict():
     script = "\n".join(blocks_of("docs/command.md"))
-    assert "Verdict: the rewrites" in subprocess.check_output(
-        [sys.executable, "-c", script], text=True
-    )
+    assert "Verdict: against" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
 def test_the_recipes_for_loops_are_rewritten_and_keep_their_values():

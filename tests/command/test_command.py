@@ -266,7 +266,7 @@ def test_an_endless_script_ends_after_its_calls_with_a_verdict(run, name):
     done = run(ENDLESS + ENDINGS[name], "--compare", "--calls", "30", "script.py")
     assert (done.returncode, done.stdout) == (0, "30 False\n"), done.stderr
     assert re.search(r"train +3[01] .* \d\.\d\dx ", done.stderr)
-    assert done.stderr.count("Verdict: the rewrites") == 1 and "Traceback" not in done.stderr
+    assert done.stderr.count("Verdict: against") == 1 and "Traceback" not in done.stderr
 
 
 UNFINISHED = f"""{ENDLESS}
@@ -333,7 +333,7 @@ def test_the_verdict_comes_on_ctrl_c(run):
     script += "signal.signal(2, signal.default_int_handler), signal.raise_signal(2)"
     done = run(script, "--compare", "script.py")
     assert done.returncode in (-signal.SIGINT, 130)
-    assert "Verdict: the rewrites" in done.stderr.partition("KeyboardInterrupt")[2]
+    assert "Verdict: against" in done.stderr.partition("KeyboardInterrupt")[2]
 
 
 @pytest.mark.parametrize("name", ["script", "package", "package.train"])

@@ -13,10 +13,10 @@ import pytest
 from checks import assert_same, random
 from counting import count_dots
 from jaxfuse import enable
-from jaxfuse._base import compat
 from jaxfuse._base.compat import calls
 from jaxfuse._base.steps import ESTIMATED, WRITTEN
 from jaxfuse._command import watching
+from jaxfuse._transform.carrying import lowering
 
 
 def predict(x, heads):
@@ -74,7 +74,8 @@ def test_by_default_no_call_is_seen_and_the_summary_says_what_was_rewritten():
     assert_same(step(*ARGS), predict(*ARGS))
     assert not calls.is_intercepted(step)
     assert "-- predict dots merged on a shared operand (1) <lambda> nothing" in text()
-    assert "rewrote 1 of 11" in text() and "3 others Use --compare" in text()
+    assert "rewrote 1 of 11" in text() and "3 others Compiled programs" in text()
+    assert "own work took" in text() and "Verdict" not in text() and "Use --compare" in text()
 
 
 def test_steps_are_ranked_by_all_their_calls_which_are_counted_without_python(call_times):
@@ -105,7 +106,7 @@ def test_a_jit_that_closes_over_a_tracer_is_traced_once(compare):
 @pytest.mark.parametrize("compare", [False, True])
 def test_the_summary_of_a_step_that_we_failed_on_says_so(monkeypatch, compare):
     monkeypatch.delenv("JAXFUSE_STRICT")
-    monkeypatch.setattr(compat, "lower_in_place", None)
+    monkeypatch.setattr(lowering, "optimise", None)
     enable(compare=compare)
     with pytest.warns(RuntimeWarning, match="jaxfuse failed"):
         assert_same(jax.jit(predict)(*ARGS), predict(*ARGS))
@@ -130,8 +131,8 @@ def test_a_compared_jit_frees_its_closure_at_once(count):
 @pytest.mark.parametrize(
     ("ours", "winner", "words"),
     [
-        (0.004, ESTIMATED, r"2\.50x 120 ms at call 2[01] .* steps 2\.50x as fast"),
-        (0.02, WRITTEN, r"0\.50x 120 ms never .* went on as written.* no clear gain"),
+        (0.004, ESTIMATED, r"steps run about 2\.50x as fast.* 2\.50x 120 ms at call 2[01]"),
+        (0.02, WRITTEN, r"longer run would lose.* 0\.50x 120 ms never .* went on as written"),
     ],
 )
 def test_programs_take_turns_and_the_faster_goes_on(call_times, ours, winner, words):
@@ -154,8 +155,11 @@ def test_the_allocators_gain_is_told_apart(call_times):
     for _ in range(30):
         step(*ARGS)
     watching.latest().steps[0].unkept = [0.02] * 5
+    watching.latest().has_set_allocator = True
     assert re.search(r"5\.00x in all: .*allocator 2\.00x rewrites 2\.50x", text())
-    assert re.search(r"steps 2\.50x as fast.* With the allocator, they are 5\.00x", text())
+    assert re.search(
+        r"run about 5\.00x as fast.* steps saves 0\.18 s .* allocator saves 0\.30 s", text()
+    )
 
 
 def test_each_call_runs_once_on_its_own_arguments_and_is_traced_once():
@@ -173,7 +177,7 @@ def test_each_call_runs_once_on_its_own_arguments_and_is_traced_once():
         state, _ = step(state, *ARGS)
     jax.effects_barrier()
     assert (seen, len(traces)) == (list(range(50)), 1)
-    assert "Verdict: the rewrites" in text()
+    assert "measured speed-up" in text() and "too few calls" not in text()
 
 
 def test_an_error_in_a_race_is_the_calls_own():
@@ -202,7 +206,7 @@ def test_a_race_is_no_new_trace():
     with jax.no_tracing():
         results = [step(*ARGS) for _ in range(50)]
     assert_same(results[-1], expected)
-    assert "Verdict: the rewrites" in text()
+    assert "measured speed-up" in text() and "too few calls" not in text()
 
 
 def test_threads_may_share_a_step():
@@ -220,7 +224,7 @@ def test_with_nothing_rewritten_it_says_where_the_time_goes():
     step, x = jax.jit(lambda x: x @ x), jnp.eye(512)
     for _ in range(3):
         step(x)
-    assert text().startswith("jaxfuse rewrote 0 of 1 steps")
+    assert text().startswith("Verdict:") and "jaxfuse rewrote 0 of 1 steps" in text()
     assert "Its time goes to dot_general" in text() and "speed-up" not in text()
 
 

@@ -16,8 +16,9 @@ def lowering_rule(primitive: Any, platform: str | None = None) -> Any:
 
 
 def program_name(context: Any) -> str:
-    """Such as "jit_step"."""
-    return context.module_context.module.operation.attributes["sym_name"].value
+    """Such as "jit_step". A part that is lowered apart has none."""
+    attributes = context.module_context.module.operation.attributes
+    return attributes["sym_name"].value if "sym_name" in attributes else ""
 
 
 def lowering_device_count(context: Any) -> int:

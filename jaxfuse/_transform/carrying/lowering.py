@@ -19,6 +19,7 @@ from jaxfuse._engine.racing.heat import Heat
 from jaxfuse._engine.rewrite import Setting
 from jaxfuse._transform.carrying import remembering, setting
 
+_NOT_KEPT = "its rewrites are not kept between runs"
 _suspended = contextvars.ContextVar("jaxfuse_suspended", default=False)
 _inside = contextvars.ContextVar("jaxfuse_inside", default=False)
 
@@ -71,19 +72,21 @@ def _rewritten(
     its: Heat | None,
 ) -> Any:
     ledger, failures, memo = options.ledger, len(options.failures), None
-    if not its or its.entrant in (None, ESTIMATED):
-        memo = remembering.memo_for(context, args, program, options, known)
-    # A race needs the rewrites of each of its programs, which are not kept.
-    if memo and not (its and its.is_racing) and (recalled := memo.recalled()):
-        _note(name, recalled[1], options, Outcome(program.source), its)
-        return recalled[0]
+    with failure.survivable(options, _NOT_KEPT):
+        if not its or its.entrant in (None, ESTIMATED):
+            memo = remembering.memo_for(context, args, program, options, known)
+        # A race needs the rewrites of each of its programs, which are not kept.
+        if memo and not (its and its.is_racing) and (recalled := memo.recalled()):
+            _note(name, recalled[1], options, Outcome(program.source), its)
+            return recalled[0]
     began = ledger.now()
     with ledger.adding("rewriting"):
         outcome = optimise(program, options, known, bool(options.watch), heat=its)
         report, results = report_on(program, outcome) if options.watch else None, None
         # After a failure nothing is kept, so that the next run warns of it too.
         if memo and report and len(options.failures) == failures:
-            results = memo.kept(outcome, report, lambda: ledger.now() - began)
+            with failure.survivable(options, _NOT_KEPT):
+                results = memo.kept(outcome, report, lambda: ledger.now() - began)
     if results is None:
         results = _lowered(context, args, program, outcome.jaxpr)
     _note(name, report, options, outcome, its)

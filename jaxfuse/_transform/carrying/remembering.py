@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jaxfuse
+import jax.core
+import jax.numpy as jnp
 import jaxlib.version
 from jaxfuse._base import compat
 from jaxfuse._base.compat import modules
-from jaxfuse._base.compat.modules import Module
+from jaxfuse._base.compat.modules import Module, Site
+from jaxfuse._base.ledger import Seconds
 from jaxfuse._base.options import Options, disabled
 from jaxfuse._base.reports.report import Report
 from jaxfuse._base.steps import Shelf
@@ -27,8 +29,8 @@ from jaxfuse._engine.rewrite import Setting
 from jaxfuse._graph.load import DERIVED_CALL, OUR_CALL
 from jaxfuse._transform.carrying import fingerprints
 
-# A larger form is mostly constants, which take longer to store than the program takes to analyse.
-MOST_BYTES = 2**23
+# More constants than these take longer to store, and to hash, than a program takes to analyse.
+MOST_STORED_BYTES, MOST_HASHED_BYTES = 2**23, 2**26
 
 
 class _Entry(NamedTuple):
@@ -40,16 +42,16 @@ class _Entry(NamedTuple):
 
 
 class Memo:
-    """What is kept for the one program that `context` is lowering."""
+    """What is kept for one program."""
 
-    def __init__(
-        self, shelf: Shelf, context: Any, args: Sequence[Any], program: Program, *question: Any
-    ) -> None:
-        self._shelf, self._context, self._args, self._program = shelf, context, args, program
-        self._written = modules.lower_apart(context, program.source, args)
+    def __init__(self, shelf: Shelf, site: Site, program: Program, *question: Any) -> None:
+        self._shelf, self._site, self._program = shelf, site, program
+        self._written = site.lowered_apart(program.source)
+        constants = [fingerprints.of_value(_on_the_host(x)) for x in site.hoisted_constants]
+        facts = _versions(), question, constants, self._places(self._written)
+        digest = hashlib.sha256(repr(facts).encode())
         # The source lines count too, since the report and the profiler's labels show them.
-        digest = hashlib.sha256(repr((_versions(), question, self._places(self._written))).encode())
-        modules.write(self._written, types.SimpleNamespace(write=digest.update))
+        self._written.write(types.SimpleNamespace(write=digest.update))
         self._key = digest.hexdigest()
 
     def recalled(self) -> tuple[list[Any], Report] | None:
@@ -59,21 +61,21 @@ class Memo:
         entry: _Entry = pickle.loads(stored)
         return self._called(entry), entry.report
 
-    def kept(self, outcome: Outcome, report: Report, seconds: Callable[[], Any]) -> Any:
+    def kept(self, outcome: Outcome, report: Report, took: Callable[[], Seconds]) -> Any:
         """The lowered results, or None if they have yet to be lowered in place."""
         if not self._written.stands_alone:
             return None
         entry = _Entry(None, [], report)
         if outcome.jaxpr is not self._program.source:
-            rewritten = modules.lower_apart(self._context, outcome.jaxpr, self._args)
+            rewritten = self._site.lowered_apart(outcome.jaxpr)
             if not rewritten.stands_alone:
                 return None
-            modules.write(rewritten, file := io.BytesIO())
+            rewritten.write(file := io.BytesIO())
             places = self._places(rewritten)
-            if None in places or file.tell() > MOST_BYTES:
-                return modules.call(self._context, rewritten, self._args)
+            if None in places or file.tell() > MOST_STORED_BYTES:
+                return self._site.call(rewritten)
             entry = _Entry(file.getvalue(), [x for x in places if x is not None], report)
-        self._shelf.keep(self._key, pickle.dumps(entry), seconds())
+        self._shelf.keep(self._key, pickle.dumps(entry), took())
         # Made from the entry in this run too, so that JAX's own cache sees one program in both.
         return self._called(entry)
 
@@ -81,7 +83,7 @@ class Memo:
         module = self._written
         if entry.bytecode is not None:
             module = modules.parsed(entry.bytecode, [module.callbacks[i] for i in entry.callbacks])
-        return modules.call(self._context, module, self._args)
+        return self._site.call(module)
 
     def _places(self, module: Module) -> list[int | None]:
         """For each of its callbacks, the first of the written program's that does the same."""
@@ -96,12 +98,21 @@ def memo_for(
     """None unless the cache is on, and the outcome depends on the program and the options alone."""
     shelf = options.watch and options.watch.cache.shelf
     is_repeatable = options.policy in ("auto", "always") and not (options.buckets or disabled())
-    if not (shelf and is_repeatable and modules.can_be_lowered_apart(context, args)):
+    if not (shelf and is_repeatable) or program.has_state:
         return None
-    if program.has_state or compat.contains(program.source, _is_decorated) or not shelf.is_open():
+    site = Site(context, program.source, args)
+    hashed = sum(getattr(x, "nbytes", 0) for x in site.hoisted_constants)
+    is_suited = site.is_simple and hashed <= MOST_HASHED_BYTES
+    if not is_suited or compat.contains(program.source, _is_decorated) or not shelf.is_open():
         return None
     chosen = options.policy, sorted(options.rules), options.min_branches, options.platform
-    return Memo(shelf, context, args, program, chosen, options.checkpointed, setting.facts)
+    return Memo(shelf, site, program, chosen, options.checkpointed, setting.facts)
+
+
+def _on_the_host(constant: Any) -> Any:
+    is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+    with jax.core.eval_context():
+        return jax.device_get(jax.random.key_data(constant) if is_key else constant)
 
 
 def _is_decorated(eqn: Any) -> bool:
@@ -111,6 +122,6 @@ def _is_decorated(eqn: Any) -> bool:
 @functools.cache
 def _versions() -> tuple[Any, ...]:
     """Our own files stand in for a version, which a clone keeps while its rules change."""
-    files = sorted(Path(jaxfuse.__file__).parent.rglob("*.py"))
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
     ours = [(found.st_size, found.st_mtime_ns) for found in map(Path.stat, files)]
     return jax.__version__, jaxlib.version.__version__, ours
