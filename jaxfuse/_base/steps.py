@@ -122,9 +122,10 @@ class Watch:
     has_set_allocator: bool = False
     cache: CacheUse = field(default_factory=CacheUse)
     ledger: Ledger = field(default_factory=Ledger)
-    # How many of JAX's own random functions were unrolled, and the seconds that saves, by shape.
+    # How many of JAX's own random functions were unrolled.
     samplers: int = 0
-    sampler_savings: dict[tuple[int, ...], float] = field(default_factory=dict)
+    # Under the command: a guess at how long Python will take to exit.
+    exiting: float = 0.0
     began: Seconds = field(default_factory=Ledger().now)
     ended: Seconds | None = None
     usage_before: allocator.Usage = field(default_factory=allocator.usage)

@@ -10,12 +10,15 @@ import os
 import sys
 import threading
 import time
+import timeit
 from typing import Any
 
 from jaxfuse._command import watching
 
 # How long the script's threads get to finish, such as one that writes a checkpoint.
 GRACE_SECONDS = 10
+# A whole run includes Python's exit, which takes as long as this many collections of garbage.
+COLLECTIONS_TO_EXIT = 3.4
 
 
 class Ending:
@@ -105,7 +108,11 @@ class Ending:
             sys.stdout.flush()
         if self._has_spoken:
             return
-        self._has_spoken, summary = True, watching.summary()
+        self._has_spoken = True
+        if self._watch.compares:
+            with self._watch.ledger.for_the_comparison():
+                self._watch.exiting = COLLECTIONS_TO_EXIT * timeit.timeit(gc.collect, number=1)
+        summary = watching.summary()
         for text in filter(None, [self._explains and summary.details(), summary]):
             _say(text)
 

@@ -61,11 +61,13 @@ class Summary:
 
 
 def _verdict(watch: Watch, steps: Sequence[Step]) -> Iterator[str | Table]:
-    if any(step.differs for step in steps):
+    if any(step.check is Check.WRONG for step in steps):
         yield "Verdict: none, since the results differ."
         return
     found = whole_run.estimate(watch, steps)
     yield from whole_run.sentences(watch, found)
+    if differing := [step.name for step in steps if step.differs]:
+        yield f"Before you rely on that, see below why the results of {_listed(differing)} differ."
     yield whole_run.parts(watch, found)
 
 

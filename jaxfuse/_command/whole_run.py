@@ -51,7 +51,7 @@ def estimate(watch: Watch, steps: Sequence[Step]) -> Estimate:
         allocator += before * ((verdict.allocator_gain(step) or 1) - 1)
     # What is left without the turns that the plain programs took.
     turns = sum(step.seconds for step in steps) - running
-    first = max(whole.first - turns, running)
+    first = max(whole.first - turns, running) + watch.exiting
     overhead = -ledger.overhead["importing"] - ledger.overhead["rewriting"]
     saved = faster, compiling, allocator, whole.uncached - whole.first, overhead
     later = min(whole.first - whole.second, first - running)
