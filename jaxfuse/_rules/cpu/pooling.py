@@ -22,6 +22,7 @@ from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.graph import Graph, Refusal
 from jaxfuse._graph.match import Form, Guard, Match, Stated
+from jaxfuse._graph.primitives import ELEMENTWISE, is_contraction
 from jaxfuse._graph.storing import is_fusable, stored
 
 OPERATIONS = ["reduce_window_max", "reduce_window_min", "select_and_scatter_add"]
@@ -60,6 +61,8 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         return Match(Form(_gradient, *eqn.invars, pool=pool), stated=stated)
     if count >= CPU.fused_slices:
         return None
+    if not pool.overlaps and _alone_reads_a_convolution(graph, eqn):
+        raise Refusal("XLA pools this convolution's result without storing it.")
     # Windows that overlap along several axes take XLA a pass for each of their rows.
     passes = max(window) if sum(map(operator.gt, window, strides)) > 1 else 1
     visits = Work(windows=math.prod(result), window_entries=passes * compared)
@@ -71,6 +74,19 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         form += copying(entries(x) * pool.is_fusable + math.prod(result))
         pool = pool._replace(is_fusable=False)
     return Match(Form(_pooled, x, pool=pool), guard=guard, stated=Stated(visits, form))
+
+
+def _alone_reads_a_convolution(graph: Graph, pooling: JaxprEqn) -> bool:
+    """Whether nothing else reads that, or the bias and the activation in between."""
+    image, pending, between = shape(pooling.invars[0]), [pooling], set[JaxprEqn]()
+    while pending:
+        operands = (x for x in pending.pop().invars if shape(x) == image)
+        found = {graph.producer(x, "conv_general_dilated", *ELEMENTWISE) for x in operands}
+        new = [eqn for eqn in found - between if eqn]
+        between.update(new)
+        pending += (eqn for eqn in new if not is_contraction(eqn))
+    readers = {user for eqn in between for user in graph.users[eqn.outvars[0]]}
+    return any(map(is_contraction, between)) and readers <= {pooling, *between}
 
 
 def _has_no_nan(x: jax.Array, **_: Pool) -> jax.Array:

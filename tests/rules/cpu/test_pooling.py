@@ -6,6 +6,7 @@ import jaxfuse
 import numpy as np
 import pytest
 from jax import lax
+from jaxfuse._base.compat import xla_cpu
 from rewriting import rules_used
 from seeds import seeds
 
@@ -47,3 +48,16 @@ def test_a_large_window_is_left_alone():
         return lax.reduce_window(x, -np.inf, lax.max, (16, 16), (16, 16), "VALID")
 
     assert not rules_used(fn, jnp.ones((128, 128)))
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.gelu])
+def test_xla_keeps_the_pooling_that_alone_reads_a_convolution(activation):
+    def layer(x, kernel, bias):
+        numbers = "NHWC", "HWIO", "NHWC"
+        y = lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=numbers)
+        y = activation(y + bias)
+        return lax.reduce_window(y, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID"), y
+
+    args = jnp.ones((128, 13, 13, 32)), jnp.ones((3, 3, 32, 64)), jnp.ones(64)
+    assert "pooling" not in rules_used(lambda *args: layer(*args)[0], *args)
+    assert ("pooling" in rules_used(layer, *args)) != xla_cpu.POOLING_MAY_DROP_NANS
