@@ -140,6 +140,20 @@ def processes_table(results: Results) -> str:
     return caption(results) + table(header, lines, labels=2)
 
 
+def runs_table(results: Results) -> str:
+    rows = results["workloads"]
+    titles = {"first": "first run", "second": "second run", "jax_cache": "JAX's own cache"}
+    titles["second_over_jax_cache"] = "second run over JAX's cache"
+    lines = [
+        [f"`{name}`", f"{row['seconds']:.1f}", *(f"{row[key]['middle']:.2f}" for key in titles)]
+        for name, row in rows.items()
+    ]
+    for title, mean in MEANS.items():
+        means = (mean([row[key]["middle"] for row in rows.values()]) for key in titles)
+        lines.append([f"**{title}**", "", *(f"**{x:.2f}**" for x in means)])
+    return caption(results) + table(["script", "plain python, s", *titles.values()], lines)
+
+
 def race_table(results: Results) -> str:
     found = {name for row in results["workloads"].values() for name in row}
 
@@ -221,6 +235,7 @@ TABLES: dict[str, Callable[..., str]] = {
     "kinds": kinds_table,
     "race": race_table,
     "processes": processes_table,
+    "runs": runs_table,
     "bounds": bounds_table,
     "launches": launches_table,
 }

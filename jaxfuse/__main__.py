@@ -1,6 +1,7 @@
-"""Run a script, unedited, with every jax.jit in it and in its libraries decorated.
+"""Run a script, unedited, with its jitted functions and loops rewritten into faster forms.
 
-A summary goes to standard error when it ends, also on Ctrl-C. With no script, a demo runs.
+Compiled programs are kept for the next run. A summary goes to standard error when the script
+ends, also on Ctrl-C. With no script, a demo runs.
 """
 
 import argparse
@@ -17,14 +18,18 @@ from jaxfuse._command.watching import enable
 def main() -> None:
     parser = argparse.ArgumentParser("python -m jaxfuse", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--compare", action="store_true", help="check and time each step against plain JAX")
+    add(
+        "--compare",
+        action="store_true",
+        help="check and time against plain JAX, and give a verdict",
+    )
     add("--calls", type=int, metavar="N", help="end once a step with dots has been called N times")
     add("--explain", action="store_true", help="add each step's report to the summary")
     add("--no-cache", action="store_true", help="keep no compiled programs between runs")
     keeping = "keep freed memory, which saves page faults but may raise the peak many times"
     add("--allocator", action=argparse.BooleanOptionalAction, default=False, help=keeping)
     add("--version", action="store_true", help="print the version")
-    add("--policy", choices=POLICIES, default="auto", help="who decides; auto by default")
+    add("--policy", choices=POLICIES, default="auto", help="how rewrites are chosen")
     add("--rules", metavar="A,B", help=f"the rules to use, of {', '.join(RULES)}; all by default")
     add("--without", metavar="A,B", help="the rules to leave out")
     add("-m", action="store_true", help="the script is a module, as for python -m")

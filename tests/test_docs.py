@@ -52,6 +52,21 @@ def test_the_examples_run_and_merge(page, tmp_path, monkeypatch, capsys):
     assert int(after) < int(before)
 
 
+def test_every_link_leads_to_a_page_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+
+    broken = []
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert not broken
+
+
 def test_the_example_of_enable_gives_a_verdict():
     script = "\n".join(blocks_of("docs/command.md"))
     assert "Verdict: against" in subprocess.check_output([sys.executable, "-c", script], text=True)
