@@ -98,7 +98,7 @@ def _ranked(noted: Sequence[Step]) -> list[Step]:
 def _opening(changed: int, count: int, sees_calls: bool) -> str:
     if not count:
         which = "was called" if sees_calls else "had an operation that a rule looks at"
-        return f"jaxfuse saw no step: no function from jax.jit {which}."
+        return f"jaxfuse saw no step: no jitted function or loop {which}."
     return (
         f"jaxfuse rewrote {changed} of {count} steps{'' if changed else ', so no rewrite gains'}."
     )

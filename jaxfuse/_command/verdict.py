@@ -10,8 +10,8 @@ from jaxfuse._base.reports.report import Report
 from jaxfuse._base.rules import WORDS
 from jaxfuse._base.steps import ESTIMATED, WRITTEN, Step
 
-# The ratio of two single calls may be off by this factor.
-ONE_CALLS_NOISE = 1.15
+# The ratio of two single calls may be off by this factor. That of shorter calls says nothing.
+ONE_CALLS_NOISE, SHORTEST_SINGLE_CALL = 1.15, 0.01
 
 
 class Gain(NamedTuple):
@@ -74,11 +74,12 @@ def rough_gain(step: Step) -> Gain | None:
     ours, theirs = rewritten(step), plain(step)
     if ours == theirs or not step.first_call.keys() >= {ours, theirs}:
         return None
-    ratio = step.first_call[theirs] / step.first_call[ours]
+    before, after = step.first_call[theirs], step.first_call[ours]
+    ratio = before / after if max(before, after) >= SHORTEST_SINGLE_CALL else 1
     speedup = ratios.Standing(ratio / ONE_CALLS_NOISE, ratio, ratio * ONE_CALLS_NOISE)
     # A first call is slow in either program, so later ones say more about their length.
     later = step.timed[1:] if step.winner == ours else []
-    seconds = statistics.median(later or [step.first_call[ours]])
+    seconds = statistics.median(later or [after])
     return Gain(speedup, seconds, step.compiling[ours] - step.compiling[theirs])
 
 

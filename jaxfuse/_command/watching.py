@@ -68,7 +68,9 @@ def enable(
     with watch.ledger.adding("importing"):
         folder = machine.cache_folder() if cache else None
     if folder is None:
-        watch.cache.why_off = "JAXFUSE_CACHE_DIR is 'off'" if cache else "it was turned off"
+        watch.cache.why_off = (
+            "JAXFUSE_CACHE_DIR is 'off'" if cache else "--no-cache or cache=False was given"
+        )
     if allocator:
         watch.allocator_obstacle = "JAXFUSE_DISABLE is set" if disabled() else glibc.obstacle()
     # A comparison sets it later, once it has timed a step without it.

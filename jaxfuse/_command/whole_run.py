@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxfuse._base.reports.display import duration
 from jaxfuse._base.reports.tables import Table
-from jaxfuse._base.steps import Step, Watch
+from jaxfuse._base.steps import ESTIMATED, WRITTEN, Step, Watch
 from jaxfuse._command import verdict
 
 # Two runs of one script differ by about this share.
@@ -46,7 +46,8 @@ def estimate(watch: Watch, steps: Sequence[Step]) -> Estimate:
             before = own * timed.speedup.middle
             doubt += own * (timed.speedup.high - timed.speedup.middle)
             compiling -= timed.added - step.rewriting
-        compiling += step.shared * step.compiling.get(verdict.plain(step), 0)
+        as_written = step.compiling.get(ESTIMATED, 0) - step.rewriting
+        compiling += step.shared * step.compiling.get(WRITTEN, as_written)
         faster, running = faster + before - own, running + own
         allocator += before * ((verdict.allocator_gain(step) or 1) - 1)
     # What is left without the turns that the plain programs took.
@@ -102,7 +103,7 @@ def _ending(found: Estimate, saved: float) -> str:
 
 def _in_a_longer_run(found: Estimate) -> str:
     saved = found.faster_steps + found.allocator
-    if found.running < LEAST_RUNNING_SHARE * found.plain and abs(saved) < found.running:
+    if found.running + max(0, saved) <= LEAST_RUNNING_SHARE * found.plain:
         return "the steps ran too briefly to tell what a longer run would gain"
     if abs(saved) <= NOISE * found.running + found.doubt:
         return "a longer run would gain no more, since the steps have no clear gain"

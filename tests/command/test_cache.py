@@ -97,6 +97,34 @@ print(*jax.jit(lambda x, w: (outside(a, y := predict(x, w)), outside(b, y + 1)))
     assert len(run.entries("*-rewritten")) <= 2 and run.entries("*-rewritten")
 
 
+def test_two_callbacks_that_are_alike_at_first_stay_apart(run):
+    script = f"""{START}
+import dataclasses
+def counter():
+    n = 0
+    def count(y=None):
+        nonlocal n
+        n += y is not None
+        return n
+    return count
+@dataclasses.dataclass(unsafe_hash=True)
+class Counter:
+    n: int = dataclasses.field(default=0, hash=False)
+    def __call__(self, y=None):
+        self.n += y is not None
+        return self.n
+counters = counter(), counter(), Counter(), Counter()
+@jax.jit
+def step(x):
+    y = predict(x, heads)
+    return [jax.debug.callback(count, y) for count in counters]
+step(x), step(x), jax.effects_barrier()
+print(*(count() for count in counters))
+"""
+    for _ in range(2):
+        assert "rewrote 1 of 1" in run(script, printed="2 2 2 2\n")
+
+
 @pytest.mark.parametrize(
     ("words", "variables"),
     [
@@ -151,7 +179,15 @@ def test_a_folder_that_others_can_write_to_is_refused(run, place, mode):
     assert "other users can write" in run() and run.warnings == 1 and not run.entries()
 
 
-def test_so_is_a_folder_that_others_can_replace(tmp_path):
+def test_a_refusal_does_not_end_a_script_whose_warnings_are_errors(run):
+    run.root.mkdir()
+    run.root.chmod(0o777)
+    assert "other users can write" in run(
+        "import warnings\nwarnings.simplefilter('error')" + SCRIPT
+    )
+
+
+def test_a_refusal_covers_a_folder_that_others_can_replace(tmp_path):
     tmp_path.chmod(0o777)
     with pytest.raises(PermissionError, match="other users can write"):
         folder.prepared(tmp_path / "a" / "cache")

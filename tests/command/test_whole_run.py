@@ -39,6 +39,12 @@ def test_each_part_is_counted_once_whatever_the_cache_held():
     )
 
 
+def test_a_loop_that_is_compiled_once_saves_its_other_compilations():
+    loop = Step("loop", 41, compiling={ESTIMATED: 0.15}, rewriting=0.05, shared=40)
+    watch = Watch(True, False, steps=[loop], began=Seconds(), ended=Seconds.of(1.0))
+    assert "about 4 s sooner" in text(watch) and "too briefly" in text(watch)
+
+
 def test_a_gain_within_the_noise_is_no_gain():
     words = text(watched(0.0102, 0.01, Seconds.of(31.0)))
     assert words.count("no gain or loss beyond the noise") == 2 and "no clear gain" in words

@@ -107,6 +107,21 @@ def test_each_loop_calls_its_own_callback_in_order():
     assert [logged(), logged()] == [[0, 1, 2]] * 2
 
 
+def test_each_loop_counts_in_its_own_variable():
+    def negatives(values):
+        def note(x):
+            nonlocal count
+            count += int(x < 0)
+
+        count = 0
+        lax.map(lambda x: jax.debug.callback(note, x), values)
+        jax.effects_barrier()
+        return count
+
+    jaxfuse.enable()
+    assert [negatives(sign * jnp.ones(4)) for sign in (1, -1)] == [0, 4]
+
+
 def test_a_loop_runs_at_compile_time_and_writes_to_a_ref():
     def counted():
         with jax.ensure_compile_time_eval():

@@ -113,7 +113,9 @@ class Keeper:
                 except OSError as error:
                     self._turn_off(str(error))
                     message = f"jaxfuse keeps no compiled programs ({error}). {ADVICE}"
-                    warnings.warn(message, RuntimeWarning, stacklevel=1)
+                    # Under `-W error`, the summary alone says so.
+                    with contextlib.suppress(RuntimeWarning):
+                        warnings.warn(message, RuntimeWarning, stacklevel=1)
                 return
             self._turn_off("jaxfuse failed")
 

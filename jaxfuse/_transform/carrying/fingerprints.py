@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
+import operator
 import types
 import weakref
 from collections.abc import Hashable
@@ -138,7 +140,10 @@ def _alike(a: Any, b: Any, is_jaxs: bool) -> bool:
     if isinstance(a, types.FunctionType):
         is_jaxs = a.__globals__.get("__name__", "").startswith("jax.")
         is_same_code = a.__code__ is b.__code__ and a.__globals__ is b.__globals__
-        return is_same_code and _alike(_held(a), _held(b), is_jaxs)
+        # Users' variables that are equal now may not stay so, as with two counters.
+        cells = zip(a.__closure__ or (), b.__closure__ or ())
+        is_steady = is_jaxs or all(itertools.starmap(operator.is_, cells))
+        return is_same_code and is_steady and _alike(_held(a), _held(b), is_jaxs)
     if isinstance(a, functools.partial):
         return _alike(
             (a.func, a.args, *a.keywords.items()), (b.func, b.args, *b.keywords.items()), False
@@ -148,7 +153,8 @@ def _alike(a: Any, b: Any, is_jaxs: bool) -> bool:
         return all(_alike(getattr(a, name), getattr(b, name), True) for name in names)
     if isinstance(a, _COMPARED_BY_VALUE):
         return a == b
-    key = readable_values.key_of(a)
+    # Nor may the fields of two objects.
+    key = None if dataclasses.is_dataclass(a) else readable_values.key_of(a)
     return key is not None and key == readable_values.key_of(b)
 
 
