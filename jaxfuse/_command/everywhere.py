@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,18 @@ def _decorating(jit: Any, options: Callable[[], Options | None]) -> Any:
     return decorating_jit
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing JAX makes no garbage. The time spent looking for it pays for our own import."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 @dataclasses.dataclass
 class _AfterImport:
     name: str
@@ -94,9 +107,10 @@ class _AfterImport:
         execute = spec.loader.exec_module
 
         def execute_then(module: Any) -> None:
-            execute(module)
-            sys.meta_path.remove(self)
-            self.then()
+            with _collector_paused():
+                execute(module)
+                sys.meta_path.remove(self)
+                self.then()
 
         spec.loader.exec_module = execute_then
         return spec

@@ -65,7 +65,7 @@ def gain(step: Step) -> Gain | None:
     if len(rounds) < ratios.LEAST_ROUNDS:
         return None
     before, after = zip(*rounds)
-    added = step.compiling[ours] - step.compiling[theirs]
+    added = added_compilation(step) or 0
     return Gain(ratios.standing(before, after), statistics.fmean(after), added)
 
 
@@ -80,7 +80,13 @@ def rough_gain(step: Step) -> Gain | None:
     # A first call is slow in either program, so later ones say more about their length.
     later = step.timed[1:] if step.winner == ours else []
     seconds = statistics.median(later or [after])
-    return Gain(speedup, seconds, step.compiling[ours] - step.compiling[theirs])
+    return Gain(speedup, seconds, added_compilation(step) or 0)
+
+
+def added_compilation(step: Step) -> float | None:
+    """In seconds. None unless both programs were compiled."""
+    ours, theirs = (step.compiling.get(name) for name in (rewritten(step), plain(step)))
+    return None if ours is None or theirs is None else ours - theirs
 
 
 def allocator_gain(step: Step) -> float | None:

@@ -45,7 +45,8 @@ def estimate(watch: Watch, steps: Sequence[Step]) -> Estimate:
             own = step.calls * timed.seconds
             before = own * timed.speedup.middle
             doubt += own * (timed.speedup.high - timed.speedup.middle)
-            compiling -= timed.added - step.rewriting
+        if (added := verdict.added_compilation(step)) is not None:
+            compiling -= added - step.rewriting
         as_written = step.compiling.get(ESTIMATED, 0) - step.rewriting
         compiling += step.shared * step.compiling.get(WRITTEN, as_written)
         faster, running = faster + before - own, running + own

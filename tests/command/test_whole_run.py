@@ -64,4 +64,4 @@ def test_a_step_that_is_called_once_counts_by_its_check():
     step.calls, step.timed, step.first_call = 1, [10.0], {WRITTEN: 10.0, ESTIMATED: 4.0}
     assert "against about 18 s" in text(watch) and "about 5 s sooner" in text(watch)
     step.first_call.clear()
-    assert "no gain or loss for step, which could not be timed" in text(watch)
+    assert "no gain or loss in the calls of step, which could not be timed" in text(watch)

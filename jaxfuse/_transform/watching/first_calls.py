@@ -58,6 +58,8 @@ class FirstCalls:
         self._unchecked = jaxpr if options.compares and self._rivals() else None
         if self._unchecked and (cause := trial.obstacle_to_a_second_run(jaxpr)):
             self._unchecked, step.unchecked = None, cause
+            # The verdict needs the time that the plain program takes to compile.
+            self._compile_rivals(call)
         # The schedule gets a proxy, so that no cycle keeps compiled programs and constants alive.
         self._turns = FirstCalls._schedule(weakref.proxy(self))
         self._turn = next(self._turns, None)
@@ -78,7 +80,7 @@ class FirstCalls:
             return calls.passed_on(program, call.args, call.kwargs)
 
     def _schedule(self) -> Generator[_Turn]:
-        """Each turn is one call. So unless it is checked, a step called twice compiles no rival."""
+        """Each turn is one call. So unless it is compared, a step called twice compiles no rival."""
         step, watch = self.step, self._options.watch
         if not (watch or self._rivals()):
             return
