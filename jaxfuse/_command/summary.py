@@ -228,8 +228,8 @@ def _on_untimed_steps(steps: Sequence[Step]) -> Iterator[str]:
     ]
     if untimed:
         yield (
-            f"The verdict counts no gain or loss in the calls of {_listed(untimed)}, which could not be timed."
-            " jaxfuse.compare(step, *args) times any step."
+            f"The verdict counts no gain or loss in the calls of {_listed(untimed)}, which could"
+            " not be timed. jaxfuse.compare(step, *args) times any step."
         )
 
 
