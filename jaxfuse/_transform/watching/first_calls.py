@@ -80,7 +80,7 @@ class FirstCalls:
             return calls.passed_on(program, call.args, call.kwargs)
 
     def _schedule(self) -> Generator[_Turn]:
-        """Each turn is one call. So unless compared, a step that is called twice compiles no rival."""
+        """Each turn is one call. Without `--compare`, rivals wait for the third call."""
         step, watch = self.step, self._options.watch
         if not (watch or self._rivals()):
             return
