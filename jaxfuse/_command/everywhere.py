@@ -46,10 +46,10 @@ class Everywhere:
 
                 loops.take_over(options, undo)
                 samplers.take_over(options, watch, undo)
-            with failure.survivable(options, "compiled programs are not kept"):
-                from jaxfuse._command.cache.keeper import Keeper
+            if cache:
+                with failure.survivable(options, "compiled programs are not kept"):
+                    from jaxfuse._command.cache.keeper import Keeper
 
-                if cache:
                     undo.callback(Keeper(cache, options, watch).stop)
 
 

@@ -223,17 +223,14 @@ class FirstCalls:
         ledger = self._options.ledger
         began = ledger.now()
         with profile, self._running(turn.program) as program:
-            faulted, start = allocator.usage().faulted_bytes, time.perf_counter()
-            _compilations.last = start
-            result = program(*call.args, **call.kwargs)
-            _wait_for(jax.tree.leaves(result))
-            end, compiled = time.perf_counter(), max(start, _compilations.last)
+            faulted = allocator.usage().faulted_bytes
+            result, whole, running = _timed(program, call.args, call.kwargs)
         step.faults = allocator.usage().faulted_bytes - faulted > allocator.NOTICEABLE_BYTES
-        self._note_time(turn, end - compiled)
+        self._note_time(turn, running)
         with failure.survivable(self._options, "it is not timed"):
             if isinstance(profile, profiling.Recording):
                 step.profile = profile.by_operation(self._compiled[turn.program])
-                ledger.comparing += ledger.now() - began - Seconds.of(end - start)
+                ledger.comparing += ledger.now() - began - Seconds.of(whole)
             self._turn = None
             self._turn = next(self._turns, None)
         return result
@@ -246,11 +243,9 @@ class FirstCalls:
     def _sampled(self, name: str, call: Call, arrays: Sequence[Any]) -> results.Samples:
         args, kwargs = call.holding(arrays)
         with self._running(name) as program:
-            _compilations.last = start = time.perf_counter()
-            _wait_for(leaves := jax.tree.leaves(program(*args, **kwargs)))
-            seconds = time.perf_counter() - max(start, _compilations.last)
-            self.step.first_call.setdefault(name, seconds)
-            return results.samples(leaves)
+            result, _, running = _timed(program, args, kwargs)
+            self.step.first_call.setdefault(name, running)
+            return results.samples(jax.tree.leaves(result))
 
     @contextlib.contextmanager
     def _running(self, name: str) -> Generator[Any]:
@@ -277,6 +272,15 @@ def _lowered_apart(jitted: Any) -> Any:
         return inlined(*args, **kwargs)
 
     return jit(program, **options)
+
+
+def _timed(program: Any, args: Any, kwargs: Any) -> tuple[Any, float, float]:
+    """A call's result, its seconds in all, and its seconds after any compiling."""
+    _compilations.last = start = time.perf_counter()
+    result = program(*args, **kwargs)
+    _wait_for(jax.tree.leaves(result))
+    end = time.perf_counter()
+    return result, end - start, end - max(start, _compilations.last)
 
 
 def _wait_for(values: list[Any]) -> None:
