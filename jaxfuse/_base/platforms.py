@@ -42,6 +42,8 @@ class Work:
     # Sines and cosines, and the entries of a concatenation that is fused.
     sines: float = 0
     branches: float = 0
+    # Comparisons of integers in XLA's sort. Slower ones count as several.
+    comparisons: float = 0
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
@@ -110,6 +112,8 @@ class Cpu(Platform):
     library_channels: int = 16
     # YNNPACK takes a reduction from this many entries.
     library_entries: int = 4096
+    # From this length, a row of integers may be sorted by its digits.
+    sorted_by_digits: int = 1024
 
 
 CPU = Cpu(
@@ -136,6 +140,7 @@ CPU = Cpu(
         factored=6e-9,
         sines=2e-9,
         branches=4e-10,
+        comparisons=1.9e-9,
     ),
     margin=1.2,
     block_bytes=4 * 2**20,

@@ -33,6 +33,7 @@ class Rule(NamedTuple):
 
 _MOVED, _STORED = "work moved out of loops", "fewer values stored in loops"
 _SMALL, _LANES = "small matrices unrolled", "long axes moved last"
+_SORTED, _ROWS = "faster sorting", "only the rows that are used"
 # The rules run in this order.
 TABLE = (
     Rule("recompute", "loops.recompute", _STORED, "first"),
@@ -43,12 +44,17 @@ TABLE = (
     Rule("small", "cpu.small.in_loops", _SMALL, "instead"),
     Rule("lanes", "cpu.small.in_loops", _LANES, "instead"),
     Rule("blocks", "loops.blocks", "loops cut into blocks", "instead", builds_on=("hoist",)),
+    Rule("sort", "cpu.sorting.lookups", _SORTED),
+    Rule("sort", "cpu.sorting.sorts", _SORTED),
+    Rule("argmax", "cpu.sorting.extremes", "faster argmax"),
     Rule("columns", "cpu.columns", "joined columns kept apart"),
     Rule("short", "cpu.short", "short sums unrolled"),
     Rule("contract", "algebra.contract", "formulas with less work", loses_on_a_gpu=True),
-    Rule("select", "algebra.select", "only the rows that are used"),
+    Rule("select", "algebra.padding", _ROWS),
+    Rule("select", "algebra.select", _ROWS),
     Rule("regroup", "algebra.regroup", "products reassociated"),
     Rule("gather", "algebra.gather", "dots before lookups"),
+    Rule("filter", "cpu.convolutions.filters", "long filters as dots"),
     Rule("depthwise", "cpu.convolutions.choice", "faster depthwise convolutions"),
     Rule("shared", "merge.shared", "dots merged on a shared operand", is_merge=True, packs=True),
     Rule("sum", "merge.sum", "dots merged", is_merge=True, packs=True),
@@ -77,6 +83,12 @@ TABLE = (
     Rule("windows", "cpu.convolutions.choice", "faster convolutions"),
     Rule("convolution", "cpu.convolutions.choice", "faster convolutions", repairs=True),
     Rule("pooling", "cpu.pooling", "faster pooling"),
+    Rule("pooling", "cpu.wide_pooling", "faster pooling"),
+    Rule("running", "cpu.running", "faster cumulative reductions"),
+    Rule("scatter", "cpu.scatters", "faster scatters"),
+    Rule("remainder", "cpu.remainder", "faster remainders"),
+    Rule("power", "cpu.powers", "powers as roots and products"),
+    Rule("tile", "cpu.tiles", "broadcasts tiled"),
     Rule("rolls", "cpu.rolls", "rolls read as slices"),
     Rule("store", "cpu.store", "costly values stored"),
     Rule("threefry", "cpu.threefry", "faster random bits"),

@@ -2,7 +2,8 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -18,13 +19,21 @@ from jaxfuse._graph.splice import can_splice
 # Each entry along an axis that these keep comes from the same entry of the operands.
 PASSING = (ELEMENTWISE - {"pvary"}) | REDUCTIONS | VIEWS | {"dot_general"}
 # For each equation, the axis of its result that is cut, and that of each operand, if any.
-Region = dict[JaxprEqn, tuple[int, Sequence[int | None]]]
+Region = dict[JaxprEqn, tuple[Any, Sequence[int | None]]]
 
 
 def region(
     graph: Graph, end: Atom, axis: int, enters: Callable[[JaxprEqn], bool] = lambda _: True
 ) -> Region:
     """The equations that serve only `end`, along its `axis`, from the last to the first."""
+    uses = len(graph.users[end]) if isinstance(end, Var) else 0
+    return serving(graph, [(end, axis)] * uses, enters)
+
+
+def serving(
+    graph: Graph, uses: Iterable[tuple[Atom, int | None]], enters: Callable[[JaxprEqn], bool]
+) -> Region:
+    """The same for several ends. Each use of a value names the axis that it cuts, if any."""
     found: Region = {}
     claims: dict[Var, list[int | None]] = defaultdict(list)
     queue: list[int] = []
@@ -36,11 +45,12 @@ def region(
                 heapq.heappush(queue, -graph.position[eqn])
             claims[value].append(axis)
 
-    claim(end, axis)
+    for use in uses:
+        claim(*use)
     while queue:
         eqn = graph.eqns[-heapq.heappop(queue)]
         axes = claims[result := eqn.outvars[0]]
-        if axes[0] is None or (result is not end and axes != [axes[0]] * len(graph.users[result])):
+        if axes[0] is None or axes != [axes[0]] * len(graph.users[result]):
             continue
         if (sources := _sources(graph, eqn, axes[0])) is not None:
             found[eqn] = axes[0], sources
@@ -54,11 +64,12 @@ def on_a_part(
 ) -> dict[Var, Atom]:
     """Add the equations of `found`, in its order, on `size` entries. `cut` gives their inputs."""
     made: dict[Var, Atom] = {}
+    axes = {eqn.outvars[0]: axis for eqn, (axis, _) in found.items()}
     for eqn, (axis, sources) in found.items():
-        sizes = with_item(shape(eqn.outvars[0]), axis, size)
+        sizes = None if axis is None else with_item(shape(eqn.outvars[0]), axis, size)
         params = {k: sizes if k in ("shape", "new_sizes") else v for k, v in eqn.params.items()}
         operands = (
-            made[x] if isinstance(x, Var) and x in made else cut(x, source)
+            made[x] if isinstance(x, Var) and x in made and axes[x] == source else cut(x, source)
             for x, source in zip(eqn.invars, sources)
         )
         made[eqn.outvars[0]] = Builder(graph, eqn).emit(eqn.primitive, *operands, **params)
@@ -68,18 +79,24 @@ def on_a_part(
 def _sources(graph: Graph, eqn: JaxprEqn, axis: int) -> list[int | None] | None:
     """The axis of each operand that runs along `axis` of the result."""
     labels = axis_labels(graph, eqn)
+    found = labels and axes_with(graph, eqn, labels[-1][axis], shape(eqn.outvars[0])[axis])
+    if not found:
+        return None
+    is_lost = all(a is None for a in found[:-1]) and name_of(eqn) != "broadcast_in_dim"
+    return None if is_lost else found[:-1]
+
+
+def axes_with(graph: Graph, eqn: JaxprEqn, label: Hashable, size: int) -> list[int | None] | None:
+    """The axis of each operand, and of the result, with this label and size. None if it is sharded."""
+    labels, values = axis_labels(graph, eqn), [*eqn.invars, *eqn.outvars]
     if labels is None or eqn.params.get("out_sharding") is not None:
         return None
-    wanted = labels[-1][axis], shape(eqn.outvars[0])[axis]
-    sources = [
-        next((a for a, found in enumerate(zip(own, shape(x))) if found == wanted), None)
-        for x, own in zip(eqn.invars, labels)
+    axes = [
+        next((a for a, found in enumerate(zip(own, shape(x))) if found == (label, size)), None)
+        for x, own in zip(values, labels)
     ]
-    values = zip([*eqn.invars, *eqn.outvars], [*sources, axis])
-    if not all(can_splice(graph, [x], () if a is None else (a,)) for x, a in values if shape(x)):
-        return None
-    is_lost = all(a is None for a in sources) and name_of(eqn) != "broadcast_in_dim"
-    return None if is_lost else sources
+    arrays = (pair for pair in zip(values, axes) if shape(pair[0]))
+    return axes if all(can_splice(graph, [x], () if a is None else (a,)) for x, a in arrays) else None
 
 
 def window(x: jax.Array, start: jax.Array, *, size: int, axis: int) -> jax.Array:

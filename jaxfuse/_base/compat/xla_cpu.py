@@ -31,3 +31,7 @@ FAILS_AT_A_NAN_PIVOT = _VERSION >= (0, 12)
 POOLING_MAY_DROP_NANS = _VERSION < (0, 12)
 # Before a large maximum or minimum, its arithmetic on 8-bit integers saturates and does not wrap.
 SATURATES_BYTES = _VERSION < (0, 12)
+# XLA has a radix sort for one array of integers, and a faster sort for several arrays.
+SORTS_BY_DIGITS = _VERSION >= (0, 12)
+# Up to this length, XLA's unstable sort is an insertion sort, which is stable.
+ALWAYS_SORTED_STABLY = 16

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jaxfuse._base.compat import Shape, aval, name_of, xla_cpu
+from jaxfuse._base.compat import Atom, Shape, aval, name_of, xla_cpu
 from jaxfuse._base.platforms import CPU, Work, copying
 from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import entries, shape
@@ -67,9 +67,8 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     passes = max(window) if sum(map(operator.gt, window, strides)) > 1 else 1
     visits = Work(windows=math.prod(result), window_entries=passes * compared)
     is_padded = any(map(any, pool.padding))
-    form, guard = Work(window_entries=compared, launches=2) + copying(entries(x)) * is_padded, None
-    if xla_cpu.POOLING_MAY_DROP_NANS and aval(x).dtype.itemsize >= 4:
-        guard = Guard(_has_no_nan, Work(launches=2, window_entries=entries(x)))
+    form = Work(window_entries=compared, launches=2) + copying(entries(x)) * is_padded
+    if guard := guard_against_nans(x):
         # A branch stores what enters it and what leaves it.
         form += copying(entries(x) * pool.is_fusable + math.prod(result))
         pool = pool._replace(is_fusable=False)
@@ -89,7 +88,12 @@ def _alone_reads_a_convolution(graph: Graph, pooling: JaxprEqn) -> bool:
     return any(map(is_contraction, between)) and readers <= {pooling, *between}
 
 
-def _has_no_nan(x: jax.Array, **_: Pool) -> jax.Array:
+def guard_against_nans(image: Atom) -> Guard | None:
+    is_needed = xla_cpu.POOLING_MAY_DROP_NANS and aval(image).dtype.itemsize >= 4
+    return Guard(_has_no_nan, Work(launches=2, window_entries=entries(image))) if is_needed else None
+
+
+def _has_no_nan(x: jax.Array, **_: object) -> jax.Array:
     """XLA's result may be finite in spite of one. A mask of -inf passes."""
     return ~jnp.isnan(jnp.abs(x).sum())
 

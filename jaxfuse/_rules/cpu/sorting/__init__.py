@@ -1,0 +1,1 @@
+"""Sorting, `top_k` and `argmax` on integer keys, with the same results to the bit."""
