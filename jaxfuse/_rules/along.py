@@ -79,15 +79,15 @@ def on_a_part(
 def _sources(graph: Graph, eqn: JaxprEqn, axis: int) -> list[int | None] | None:
     """The axis of each operand that runs along `axis` of the result."""
     labels = axis_labels(graph, eqn)
-    found = labels and axes_with(graph, eqn, labels[-1][axis], shape(eqn.outvars[0])[axis])
-    if not found:
+    size = shape(eqn.outvars[0])[axis]
+    if not labels or not (found := axes_with(graph, eqn, labels[-1][axis], size)):
         return None
     is_lost = all(a is None for a in found[:-1]) and name_of(eqn) != "broadcast_in_dim"
     return None if is_lost else found[:-1]
 
 
 def axes_with(graph: Graph, eqn: JaxprEqn, label: Hashable, size: int) -> list[int | None] | None:
-    """The axis of each operand, and of the result, with this label and size. None if it is sharded."""
+    """The axis of each operand and result that has this label and size, unless it is sharded."""
     labels, values = axis_labels(graph, eqn), [*eqn.invars, *eqn.outvars]
     if labels is None or eqn.params.get("out_sharding") is not None:
         return None
@@ -96,7 +96,9 @@ def axes_with(graph: Graph, eqn: JaxprEqn, label: Hashable, size: int) -> list[i
         for x, own in zip(values, labels)
     ]
     arrays = (pair for pair in zip(values, axes) if shape(pair[0]))
-    return axes if all(can_splice(graph, [x], () if a is None else (a,)) for x, a in arrays) else None
+    return (
+        axes if all(can_splice(graph, [x], () if a is None else (a,)) for x, a in arrays) else None
+    )
 
 
 def window(x: jax.Array, start: jax.Array, *, size: int, axis: int) -> jax.Array:

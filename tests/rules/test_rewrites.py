@@ -33,7 +33,8 @@ UNBATCHED |= {"half_precision", "batched_vectors", "messages", "over_two_axes"}
 UNBATCHED |= {"many_solves", "many_gaussians", "many_frames", "example_periodic_laplacian"}
 UNBATCHED |= {"example_solvers_with_a_history", "example_shared_covariance"}
 UNBATCHED |= {"example_unread_messages", "example_collocation_points"}
-UNBATCHED |= {"example_ranked_at_each_step"}
+UNBATCHED |= {"example_ranked_at_each_step", "example_median_of_shifts", "example_one_token"}
+UNBATCHED |= {"example_rolling_minimum", "example_flattened", "shuffled_and_unique", "sums_of_runs"}
 
 
 @pytest.mark.parametrize("name", [name for name in UNPACKED if name not in UNBATCHED])

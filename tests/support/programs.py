@@ -52,6 +52,7 @@ LEAVES = [
     "batched",
     *("selected", "chain", "lookup", "depthwise", "stored", "attention", "decoder", "twins"),
     *("layers", "rollout", "windows", "pooled", "dropout", "sampler"),
+    "scattered",
     *("formula", "distances", "complex", "two_axes", "factorised", "ensemble"),
 ]
 BODIES = ["scan", "rnn", "fori", "cond", "jit", "remat", "vmap", "grad"]
@@ -256,6 +257,10 @@ class _Step:
         # No two entries are equal, so that rounding picks no other winner.
         x = x + np.arange(x.size).reshape(x.shape) / 97
         return [lax.reduce_window(x, worst, better, window, strides, "SAME")]
+
+    def scattered(self, x):
+        rows, places = jnp.tile(x, (8, 1)), np.arange(x.shape[1])[::-1]
+        return [rows.at[:, places].add(rows)[: len(x)]]
 
     def dropout(self, x):
         key = jax.random.key(self.step.seed)

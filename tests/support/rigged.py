@@ -24,6 +24,7 @@ from jaxfuse._rules.cpu import (
     short,
     slices,
     store,
+    tiles,
     unroll,
     widening,
 )
@@ -101,6 +102,7 @@ def every_rewrite_wins():
         believing(columns, cached_entries=1),
         believing(in_graphs, prices=platforms.Work(waits=-math.inf)),
         believing(rolls, cached_entries=1, lanes=1),
+        believing(tiles, least_products=1, tile=1),
         believing(store, cached_entries=1),
         mock.patch.object(in_loops, "_gains", lambda *_: True),
         mock.patch.multiple(long_batches, LEAST_POINTS=2),

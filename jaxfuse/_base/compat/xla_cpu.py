@@ -35,3 +35,5 @@ SATURATES_BYTES = _VERSION < (0, 12)
 SORTS_BY_DIGITS = _VERSION >= (0, 12)
 # Up to this length, XLA's unstable sort is an insertion sort, which is stable.
 ALWAYS_SORTED_STABLY = 16
+# XLA widens bfloat16 to sort it, and so loses the payloads of its NaNs.
+SORTS_BFLOAT16_AS_FLOAT32 = _VERSION < (0, 11)

@@ -54,7 +54,10 @@ class _Window:
 
     def __init__(self, graph: Graph, pad: JaxprEqn, axis: int) -> None:
         self.graph, self.pad = graph, pad
-        self.start, self.length = int(pad.params["padding_config"][axis][0]), shape(pad.outvars[0])[axis]
+        self.start, self.length = (
+            int(pad.params["padding_config"][axis][0]),
+            shape(pad.outvars[0])[axis],
+        )
         self.size = shape(pad.invars[0])[axis]
         # The values that are zero outside the window, with its axis.
         self.axes: dict[Atom, int] = {pad.outvars[0]: axis}
@@ -133,7 +136,11 @@ class _Window:
                 read_whole.add(value)
             if axis is None or not isinstance(value, Var):
                 return value
-            bounds = {"start_index": self.start, "limit_index": self.start + self.size, "axis": axis}
+            bounds = {
+                "start_index": self.start,
+                "limit_index": self.start + self.size,
+                "axis": axis,
+            }
             return splice(build, lax.slice_in_dim, value, **bounds)[0]
 
         in_order = sorted(found.items(), key=lambda pair: graph.position[pair[0]])
@@ -159,4 +166,7 @@ def example_one_token(batch: Any = (8, 2), length: Any = (64, 5), width: Any = (
         up, down = weights
         return jnp.sum(jnp.sin((x + jnp.tanh(x @ up) @ down)[:, -1]))
 
-    return jax.value_and_grad(loss), [[(width, 2 * width), (2 * width, width)], (batch, length, width)]
+    return jax.value_and_grad(loss), [
+        [(width, 2 * width), (2 * width, width)],
+        (batch, length, width),
+    ]

@@ -90,7 +90,9 @@ def _alone_reads_a_convolution(graph: Graph, pooling: JaxprEqn) -> bool:
 
 def guard_against_nans(image: Atom) -> Guard | None:
     is_needed = xla_cpu.POOLING_MAY_DROP_NANS and aval(image).dtype.itemsize >= 4
-    return Guard(_has_no_nan, Work(launches=2, window_entries=entries(image))) if is_needed else None
+    return (
+        Guard(_has_no_nan, Work(launches=2, window_entries=entries(image))) if is_needed else None
+    )
 
 
 def _has_no_nan(x: jax.Array, **_: object) -> jax.Array:

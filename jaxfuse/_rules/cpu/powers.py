@@ -45,7 +45,9 @@ def _in_halves(graph: Graph, value: Atom) -> int | None:
         own = [_in_halves(graph, x) for x in eqn.invars if entries(x) == 1]
         if len(own) == len(eqn.invars) and None not in own and aval(value).dtype.kind == "f":
             found = _STEPS.get(name_of(eqn), float)(*own)
-    return int(found) if found in range(-2 * LARGEST_EXPONENT, 2 * LARGEST_EXPONENT + 1) else None
+    return next(
+        (n for n in range(-2 * LARGEST_EXPONENT, 2 * LARGEST_EXPONENT + 1) if n == found), None
+    )
 
 
 def _power(x: jax.Array, *, halves: int) -> jax.Array:
@@ -57,8 +59,9 @@ def _power(x: jax.Array, *, halves: int) -> jax.Array:
         return lax.integer_pow(base, whole)
     if halves == -1:
         # The root of a subnormal number is an ordinary one, though XLA takes that number for zero.
-        is_zero = lax.bitcast_convert_type(size, f"int{8 * x.dtype.itemsize}") == 0
-        result = lax.rsqrt(jnp.where(is_zero, size, jnp.maximum(size, np.finfo(x.dtype).tiny)))
+        bits = lax.bitcast_convert_type(size, f"int{8 * x.dtype.itemsize}")
+        bits = jnp.maximum(bits, jnp.minimum(bits, 1) << np.finfo(x.dtype).nmant)
+        result = lax.rsqrt(lax.bitcast_convert_type(bits, x.dtype))
     else:
         result = lax.sqrt(base) * lax.integer_pow(base, whole)
     return jnp.where((x < 0) & (x != -np.inf), np.nan, result)

@@ -4,7 +4,7 @@ XLA:CPU cuts the axis into runs too, but reduces a whole window afresh for each 
 as long as its own, so that a sum has the same brackets, and the same accuracy.
 """
 
-import math
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +20,7 @@ from jaxfuse._choose.planner import Planner
 from jaxfuse._graph.builder import entries, shape
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Form, Match, Stated
+from jaxfuse._graph.storing import stored
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
 # For each: how two values are combined, and the work of that in XLA's window and in our loop.
@@ -39,14 +40,19 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     if dtype.kind not in "fiu" or dtype.itemsize < CPU.working_bytes:
         return None
     count = shape(x)[axis]
-    is_exact = dtype.kind != "f" or name in ("cummax", "cummin")
-    # Where the order makes no difference, one run will do if there are rows enough for vectors.
-    run = count if is_exact and entries(x) // count >= CPU.lanes else min(count, RUN)
+    # Where the order makes no difference, one run will do.
+    run = count if dtype.kind != "f" or name in ("cummax", "cummin") else min(count, RUN)
     written = in_a_window * (min(count, RUN) * entries(x))
-    work = (in_a_loop * (1 + (run < count)) + copying(3.5)) * entries(x)
-    work += Work(kernels=4 * run, waits=1) + written * (1 / run) * (run < count)
+    work = (in_a_loop + copying(2)) * entries(x) + Work(waits=1) + _steps(run, entries(x) // run)
+    if run < count:
+        work += (in_a_loop + copying(1)) * entries(x) + written * (1 / run) + Work(waits=1)
     form = Form(_running, x, name=name, axis=axis, run=run, reverse=eqn.params["reverse"])
     return Match(form, stated=Stated(written, work))
+
+
+def _steps(count: int, width: int) -> Work:
+    """A loop over a few entries is one kernel, in which each step waits for the last."""
+    return Work(gathered=count) if width <= CPU.tile else Work(kernels=count)
 
 
 def _running(x: jax.Array, *, name: str, axis: int, run: int, reverse: bool) -> jax.Array:
@@ -55,24 +61,41 @@ def _running(x: jax.Array, *, name: str, axis: int, run: int, reverse: bool) -> 
     spare = (runs * run - count, 0) if reverse else (0, runs * run - count)
     padded = jnp.pad(x, with_item([(0, 0)] * x.ndim, axis, spare), constant_values=nothing)
     steps = jnp.moveaxis(padded.reshape(with_item(x.shape, axis, runs, run)), axis + 1, 0)
-    flat = steps.reshape(run, -1)
+    flat = stored(steps.reshape(run, -1))
 
     def step(total: jax.Array, entry: jax.Array) -> tuple[jax.Array, jax.Array]:
         return (total := combine(total, entry)), total
 
-    totals, within = lax.scan(step, jnp.full_like(flat[0], nothing), flat, reverse=reverse)
-    within = within.reshape(steps.shape)
-    if runs > 1:
+    def before(totals: jax.Array) -> jax.Array:
+        """For each run, the reduction of all the earlier ones."""
         totals = totals.reshape(steps.shape[1:])
-        if math.prod(totals.shape) < CPU.library_entries // RUN:
+        if totals.size < RUN * RUN:
             totals = getattr(lax, name)(totals, axis, reverse)
         else:
             totals = _running(totals, name=name, axis=axis, run=min(run, runs), reverse=reverse)
         shift = (-1, 1, 0) if reverse else (1, -1, 0)
-        before = lax.pad(totals, nothing, with_item([(0, 0, 0)] * x.ndim, axis, shift))
-        within = combine(before[None], within)
-    whole = jnp.moveaxis(within, 0, axis + 1).reshape(padded.shape)
+        return stored(
+            lax.pad(totals, nothing, with_item([(0, 0, 0)] * x.ndim, axis, shift)).ravel()
+        )
+
+    # A logarithm is too dear to take twice, so each of these runs starts from the earlier ones.
+    is_chained = runs > 1 and name == "cumlogsumexp"
+    start = (
+        before(stored(_logsumexp(list(flat)))) if is_chained else jnp.full_like(flat[0], nothing)
+    )
+    totals, within = lax.scan(step, start, flat, reverse=reverse)
+    if runs > 1 and not is_chained:
+        within = combine(before(totals)[None], within)
+    whole = jnp.moveaxis(within.reshape(steps.shape), 0, axis + 1).reshape(padded.shape)
     return lax.slice_in_dim(whole, spare[0], spare[0] + count, axis=axis)
+
+
+def _logsumexp(terms: list[jax.Array]) -> jax.Array:
+    """As in `logaddexp`, the largest term stays out of the sum, which keeps the others' digits."""
+    most = functools.reduce(lax.max, terms)
+    others = sum(jnp.where(x == most, 0, jnp.exp(x - most)) for x in terms)
+    ties = sum((x == most).astype(x.dtype) for x in terms) - 1
+    return most + jnp.log1p(others + ties)
 
 
 def _identity(name: str, dtype: np.dtype) -> Any:

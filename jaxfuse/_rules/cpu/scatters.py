@@ -30,7 +30,11 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     (table, indices, updates), numbers = eqn.invars, eqn.params["dimension_numbers"]
     dtype, placed = aval(table).dtype, tuple(numbers.scatter_dims_to_operand_dims)
     is_plain = dtype.name in ("float32", "float64", "int32", "int64", "uint32")
-    if not is_plain or numbers.operand_batching_dims or placed != tuple(numbers.inserted_window_dims):
+    if (
+        not is_plain
+        or numbers.operand_batching_dims
+        or placed != tuple(numbers.inserted_window_dims)
+    ):
         return None
     others = [axis for axis in range(len(shape(table))) if axis not in placed]
     window = [shape(updates)[axis] for axis in numbers.update_window_dims]
@@ -46,7 +50,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
 
 
 def _as_a_gather(eqn: JaxprEqn, count: int) -> Match | None:
-    table, indices, updates = eqn.invars
+    table, _, updates = eqn.invars
     adds = name_of(eqn) == "scatter-add"
     if entries(updates) < CPU.tile * count or (adds and entries(updates) > entries(table)):
         return None
@@ -67,8 +71,12 @@ def _sources(table: jax.Array, indices: jax.Array, mode: Any) -> jax.Array:
     return lax.scatter(nowhere, flat, lax.iota(np.int32, len(flat)), numbers, mode=mode).ravel()
 
 
-def _are_distinct(table: jax.Array, indices: jax.Array, _: jax.Array, *, mode: Any, **__: Any) -> jax.Array:
-    return jnp.sum(_sources(table, indices, mode) >= 0, dtype=np.int32) == math.prod(indices.shape[:-1])
+def _are_distinct(
+    table: jax.Array, indices: jax.Array, _: jax.Array, *, mode: Any, **__: Any
+) -> jax.Array:
+    return jnp.sum(_sources(table, indices, mode) >= 0, dtype=np.int32) == math.prod(
+        indices.shape[:-1]
+    )
 
 
 def _gathered(
@@ -77,7 +85,9 @@ def _gathered(
     sources = _sources(table, indices, mode)
     rows = updates.reshape(table.size // len(sources), -1)
     places = jnp.broadcast_to(jnp.maximum(sources, 0), (len(rows), len(sources)))
-    picked = jnp.take_along_axis(rows, places, 1, mode="promise_in_bounds", wrap_negative_indices=False)
+    picked = jnp.take_along_axis(
+        rows, places, 1, mode="promise_in_bounds", wrap_negative_indices=False
+    )
     old = table.reshape(picked.shape)
     return jnp.where(sources >= 0, old + picked if adds else picked, old).reshape(table.shape)
 
@@ -99,7 +109,9 @@ def _has_runs(_: jax.Array, indices: jax.Array, *__: jax.Array, **___: Any) -> j
     return jnp.mean(indices[:-1:gap] == indices[1::gap], dtype=np.float32) > 0.5
 
 
-def _in_turns(table: jax.Array, indices: jax.Array, updates: jax.Array, *, clips: bool) -> jax.Array:
+def _in_turns(
+    table: jax.Array, indices: jax.Array, updates: jax.Array, *, clips: bool
+) -> jax.Array:
     count, index = len(table), indices[:, 0]
     index = jnp.clip(index, 0, count - 1) if clips else index
     turns = (lax.iota(np.int32, len(index)) & SUMS - 1) * count

@@ -1,7 +1,8 @@
 """The "short" and "tiny" rules: a sum along a short axis is written out, term by term.
 
 XLA:CPU runs its vector instructions along the last axis, and its dots on tiles. A few coordinates
-leave both mostly empty. "tiny" is for a dot with a tiny matrix, which the merges get to see first.
+leave both mostly empty. "tiny" comes after the merges and "lanes", for a dot with a tiny matrix and
+for a sum of coordinates that they have left.
 """
 
 import functools
@@ -26,6 +27,8 @@ from jaxfuse._rules.algebra.reading import Reader
 from jaxfuse._rules.named import Named
 
 OPERATIONS = ["dot_general", "reduce_sum"]
+# Up to this length, a last axis that is stored is added up faster column by column too.
+MOST_COORDINATES = 3
 
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> list[Match] | None:
@@ -51,6 +54,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> list[Match] | None:
     is_single = is_dot and not (is_looked_up or eqn.params["dimension_numbers"][1][0])
     is_short = _gains(graph, eqn, is_looked_up) if is_dot else is_made
     is_short &= not (is_single and stores and xla_cpu.FUSES_ACROSS_BARRIERS)
+    is_of_coordinates = along[0].size <= MOST_COORDINATES and eqn.params.get("axes") == (
+        len(shape(eqn.invars[0])) - 1,
+    )
     settings = {"total": found.total, "labels": found.labels, "sizes": shape(eqn.outvars[0])}
     settings |= {"label": reader.label_of(along[0]), "may_loop": can_splice(graph, eqn.invars)}
     # As written, each short run costs as much as an entry that is gathered.
@@ -63,6 +69,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> list[Match] | None:
         for rule, applies, own in [
             ("short", is_short, stores),
             ("tiny", is_dot and _has_a_tiny_matrix(graph, eqn), False),
+            ("tiny", not is_dot and is_of_coordinates, stores),
         ]
         if applies
     ]

@@ -40,7 +40,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     # XLA would recompute a narrow type's value in float32, with no rounding in between.
     if any(aval(y).dtype.itemsize < CPU.working_bytes for y in tiled):
         return None
-    stated = Stated(Work(fused_products=entries(x)), Work(window_entries=entries(x), launches=2) + copying(size))
+    stated = Stated(
+        Work(fused_products=entries(x)), Work(window_entries=entries(x), launches=2) + copying(size)
+    )
     return Match(functools.partial(_joined_first, graph, eqn, region), [eqn], region, stated=stated)
 
 

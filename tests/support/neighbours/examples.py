@@ -110,6 +110,30 @@ def chained(x, a, b):
     return x @ (a @ b)
 
 
+@example("scatter", batch=(128, 9), size=(24, 4))
+def filled_triangles(batch, size):
+    rows, columns = np.tril_indices(size)
+
+    def filled(x, places):
+        lower = jnp.zeros((batch, size, size), x.dtype).at[:, rows, columns].set(x)
+        return lower, lower.at[:, columns, rows].add(x), x.at[:, places].set(x[:, ::-1])
+
+    return filled, [(batch, len(rows)), ids(len(rows), below=len(rows))]
+
+
+@example("scatter", edges=(60_000, 70), nodes=(300, 3), width=3)
+def sums_of_runs(edges, nodes, width):
+    return lambda x, i: jax.ops.segment_sum(x, i, nodes), [(edges, width), ids(edges, below=nodes)]
+
+
+@example("sort", "cpu.sorting.sorts", count=(20_000, 40))
+def shuffled_and_unique(count):
+    def fn(key, x):
+        return jax.random.permutation(key, x), jnp.unique(x, size=count // 2 + 1)
+
+    return fn, [KEY, (count,)]
+
+
 # Merges.
 
 
@@ -284,7 +308,7 @@ def packed_layers(batch, count, width):
 # Algebra.
 
 
-@example("select", batch=4, tokens=(64, 6), depth=(128, 5), width=(256, 7))
+@example("algebra.select", batch=4, tokens=(64, 6), depth=(128, 5), width=(256, 7))
 def last_token(batch, tokens, depth, width):
     inputs = [(batch, tokens, depth), (depth, width), (width,)]
     return lambda x, w, b: jnp.tanh((x @ w + b)[:, -1]), inputs
@@ -479,13 +503,13 @@ def pooled(x, window, stride, padding):
     return lax.reduce_window(x, -np.inf, lax.max, (1, window, 3, 1), (1, stride, 2, 1), padding)
 
 
-@example("pooling", batch=4, side=(32, 7), channels=(16, 3), window=3, stride=2)
+@example("cpu.pooling", batch=4, side=(32, 7), channels=(16, 3), window=3, stride=2)
 def max_pooling(batch, side, channels, window, stride):
     inputs = [(batch, side, side + 1, channels), (channels,)]
     return lambda x, scale: pooled(x, window, stride, "VALID") * scale, inputs
 
 
-@example("pooling", batch=4, side=(32, 7), channels=(16, 3), window=3, stride=2)
+@example("cpu.pooling", batch=4, side=(32, 7), channels=(16, 3), window=3, stride=2)
 def trained_pooling(batch, side, channels, window, stride):
     def fn(x, scale):
         return gradient(lambda x: pooled(x * scale, window, stride, "SAME"))(x)[1]

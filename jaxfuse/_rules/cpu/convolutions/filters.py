@@ -80,7 +80,10 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Iterator[Match]:
 
 def _work(conv: Convolution, cut: Cutting) -> Work:
     depth = cut.segments * (cut.spans + 1) * cut.block
-    copied, columns = conv.groups * conv.rows * cut.chunks * cut.rows * depth, conv.filters * cut.block
+    copied, columns = (
+        conv.groups * conv.rows * cut.chunks * cut.rows * depth,
+        conv.filters * cut.block,
+    )
     bands = conv.groups * depth * columns
     turns = Work(launches=8 * cut.segments * cut.chunks, waits=2)
     return Work(multiplications=copied * columns / 2) + copying(copied / 2 + 2 * bands) + turns
@@ -97,7 +100,9 @@ def _filtered(*operands: jax.Array, conv: Convolution, cut: Cutting) -> jax.Arra
     taps = kernel.in_order((GROUP, FILTER, CHANNEL, window(0))).array[:, :, 0]
     segment, chunk, zero = cut.spans * cut.block, cut.rows * cut.block, np.zeros((), signal.dtype)
     length = cut.chunks * chunk + cut.segments * segment
-    signal = lax.pad(signal, zero, [(0, 0, 0)] * 2 + [(axis.low, length - axis.low - axis.image, 0)])
+    signal = lax.pad(
+        signal, zero, [(0, 0, 0)] * 2 + [(axis.low, length - axis.low - axis.image, 0)]
+    )
     signal = stored(signal.reshape(*signal.shape[:2], -1, cut.block))
     taps = jnp.pad(taps, [(0, 0), (0, 0), (0, cut.segments * segment - axis.window)])
 
@@ -136,7 +141,9 @@ def _band(taps: jax.Array, block: int) -> jax.Array:
     return stored(flat[..., : block * depth].reshape(*others, block, depth).transpose(0, 3, 1, 2))
 
 
-def example_long_filter(rows: Any = (2, 2), length: Any = (20_000, 300), taps: Any = (200, 150)) -> Any:
+def example_long_filter(
+    rows: Any = (2, 2), length: Any = (20_000, 300), taps: Any = (200, 150)
+) -> Any:
     def smoothed(signals: jax.Array, kernel: jax.Array) -> jax.Array:
         return jax.vmap(lambda x: jnp.convolve(x, kernel, "same"))(signals)
 

@@ -24,12 +24,12 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     x, (axis,), code = eqn.invars[0], eqn.params["axes"], Code(aval(eqn.invars[0]).dtype)
     rows = forms.Rows(shape(x), axis, is_fusable(graph, x))
     # XLA writes a shorter row out, and then compares many rows at once.
-    if code.dtype.name not in TYPES or not 2 * CPU.lanes <= rows.count < 2**31:
+    if code.dtype.name not in TYPES or not 2 * CPU.lanes <= rows.length < 2**31:
         return None
     written = Work(comparisons=entries(x) * (1.2 if code.is_float else 0.5))
     work = Work(comparisons=entries(x) / 2, launches=2)
-    if math.prod(rows.sizes[axis + 1 :]) == 1 and ordering.is_taken_by_blocks(rows.count, 1):
-        work = ordering.taking_largest(rows.count, 1, code.width) * (entries(x) // rows.count)
+    if math.prod(rows.sizes[axis + 1 :]) == 1 and ordering.is_taken_by_blocks(rows.length, 1):
+        work = ordering.taking_largest(rows.length, 1, code.width) * (entries(x) // rows.length)
         work += Work(launches=12) + copying(entries(x) * rows.is_fusable)
     settings = {"is_max": name_of(eqn) == "argmax", "dtype": eqn.params["index_dtype"]}
     return Match(Form(forms.first_extreme, x, rows=rows, **settings), stated=Stated(written, work))

@@ -28,7 +28,7 @@ class Rows(NamedTuple):
     is_fusable: bool = False
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return self.sizes[self.axis]
 
     def of(self, x: jax.Array) -> jax.Array:
@@ -76,17 +76,17 @@ def by_order(*operands: jax.Array, sort: Sort) -> list[jax.Array]:
 
 
 def one_end(*operands: jax.Array, sort: Sort, kept: int, is_last: bool) -> list[jax.Array]:
-    """Only the first or the last few entries are right. XLA drops the zeros in place of the rest."""
+    """Only the first or the last few are right. XLA drops the zeros that stand for the rest."""
     code, rows = Code(operands[0].dtype), sort.rows
     with jax.enable_x64(True):
         if is_last:
             bits = rows._replace(is_fusable=True).stored_bits(jnp.flip(operands[0], rows.axis))
             places = ordering.largest(bits, kept, code.width, code.ascending)
-            places = np.int32(rows.count - 1) - places[:, ::-1]
+            places = np.int32(rows.length - 1) - places[:, ::-1]
         else:
             bits = rows.stored_bits(operands[0])
             places = ordering.largest(bits, kept, code.width, code.descending)
-        rest = (rows.count - kept, 0) if is_last else (0, rows.count - kept)
+        rest = (rows.length - kept, 0) if is_last else (0, rows.length - kept)
         edges = with_item([(0, 0)] * len(rows.sizes), rows.axis, rest)
         results = _moved(operands, places, sort)
         return [jnp.pad(x, edges) if own else x for x, own in zip(results, sort.is_read)]
@@ -137,8 +137,8 @@ def of_columns_at_ranks(*operands: jax.Array, count: int) -> list[jax.Array]:
 def _by_tags(x: jax.Array, rows: Rows, arrange: Callable[[jax.Array], jax.Array]) -> jax.Array:
     code = Code(x.dtype)
     bits = rows.of(code.bits(x))
-    keys = code.tagged(bits, lax.broadcasted_iota(bits.dtype, bits.shape, 1), rows.count)
-    return code.values(code.untagged(arrange(keys), rows.count, functools.partial(taken, bits)))
+    keys = code.tagged(bits, lax.broadcasted_iota(bits.dtype, bits.shape, 1), rows.length)
+    return code.values(code.untagged(arrange(keys), rows.length, functools.partial(taken, bits)))
 
 
 def keeps_ties(count: int, is_stable: bool) -> bool:
@@ -146,11 +146,15 @@ def keeps_ties(count: int, is_stable: bool) -> bool:
 
 
 def _with_the_same_ties(
-    x: jax.Array, rows: Rows, is_stable: bool, form: Callable[[], Any], as_written: Callable[[], Any]
+    x: jax.Array,
+    rows: Rows,
+    is_stable: bool,
+    form: Callable[[], Any],
+    as_written: Callable[[], Any],
 ) -> jax.Array:
     """Only XLA's unstable sort itself knows where it puts -0.0 among zeros."""
     code = Code(x.dtype)
-    if keeps_ties(rows.count, is_stable) or not code.is_float:
+    if keeps_ties(rows.length, is_stable) or not code.is_float:
         return form()
     return lax.cond(code.is_unusual(code.bits(x)).any(), as_written, form)
 
@@ -160,14 +164,17 @@ def top_k(x: jax.Array, *, rows: Rows, kept: int) -> list[jax.Array]:
     with jax.enable_x64(True):
         bits = rows.stored_bits(x)
         places = ordering.largest(bits, kept, code.width, code.by_bits)
-        return [rows.restored(code.values(taken(bits, places))), rows.restored(places)]
+        return [
+            rows.restored(code.values(code.as_rounded(taken(bits, places)))),
+            rows.restored(places),
+        ]
 
 
 def first_extreme(x: jax.Array, *, rows: Rows, is_max: bool, dtype: Any) -> jax.Array:
     code = Code(x.dtype)
     key = code.ascending if is_max else code.descending_from_nan
     is_last = all(size == 1 for size in rows.sizes[rows.axis + 1 :])
-    if not (is_last and ordering.is_taken_by_blocks(rows.count, 1)):
+    if not (is_last and ordering.is_taken_by_blocks(rows.length, 1)):
         return lax.argmax(key(code.bits(x)), rows.axis, dtype)
     places = ordering.largest(rows.stored_bits(x), 1, code.width, key)
     return places.reshape(with_item(rows.sizes, rows.axis)).astype(dtype)

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxfuse._base.compat import xla_cpu
 
-FLOATS = ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64")
+# XLA changes the NaNs of other 8-bit floats, in a different way in each version.
+FLOATS = ("float8_e4m3fn", "bfloat16", "float16", "float32", "float64")
 TYPES = (*FLOATS, "bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 
 
@@ -41,7 +43,14 @@ class Code(NamedTuple):
 
     def bits(self, x: jax.Array) -> jax.Array:
         own = x if x.dtype == bool else lax.bitcast_convert_type(x, f"uint{self.width}")
-        return own.astype(self.sign.dtype)
+        own = own.astype(self.sign.dtype)
+        return self.as_rounded(own) if xla_cpu.SORTS_BFLOAT16_AS_FLOAT32 else own
+
+    def as_rounded(self, bits: jax.Array) -> jax.Array:
+        """Where XLA has widened a bfloat16 and rounds it back, a NaN keeps only its sign."""
+        if self.dtype.name != "bfloat16":
+            return bits
+        return jnp.where(self._is_nan(bits), bits & self.sign | self._bits_of_number(np.nan), bits)
 
     def values(self, bits: jax.Array) -> jax.Array:
         if self.dtype == bool:
@@ -131,5 +140,6 @@ class Code(NamedTuple):
         return self._magnitude(bits) > self.number(self._largest)
 
     def _is_zero(self, bits: jax.Array) -> jax.Array:
-        """By XLA's own comparison, which may take a subnormal number for zero."""
-        return lax.eq(self.values(bits), np.zeros((), self.dtype))
+        """XLA:CPU compares in at least 32 bits, and takes what is subnormal there for zero."""
+        tiny = np.finfo(np.float64 if self.width == 64 else np.float32).tiny
+        return self._magnitude(bits) < self.number(max(1, int(self._bits_of_number(tiny))))

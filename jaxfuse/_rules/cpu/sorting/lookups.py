@@ -32,7 +32,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     if shape(table) != shape(key) or not _is_along(graph, eqn, axis):
         return None
     stated = Stated(Work(gathered=entries(result)), Work(), 0)
-    return Match(lambda: {result: Builder(graph, eqn).reshape(sort.outvars[0], shape(result))}, stated=stated)
+    return Match(
+        lambda: {result: Builder(graph, eqn).reshape(sort.outvars[0], shape(result))}, stated=stated
+    )
 
 
 def _is_along(graph: Graph, gather: JaxprEqn, axis: int) -> bool:
@@ -66,7 +68,11 @@ def _before_wrapping(graph: Graph, indices: Atom) -> Atom:
     if not (choice and test and test.invars[0] is choice.invars[1]):
         return indices
     limit = test.invars[1]
-    return test.invars[0] if isinstance(limit, Literal) and not jnp.shape(limit.val) and limit.val == 0 else indices
+    return (
+        test.invars[0]
+        if isinstance(limit, Literal) and not jnp.shape(limit.val) and limit.val == 0
+        else indices
+    )
 
 
 def example_sorted_by_lookup(rows: Any = (16, 3), count: Any = (2000, 21)) -> Any:

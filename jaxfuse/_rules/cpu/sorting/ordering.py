@@ -1,6 +1,7 @@
 """Put rows of keys in order, wholly or in part. Each function takes matrices, and is stable."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -160,9 +161,12 @@ def at_ranks(keys: jax.Array, ranks: Sequence[jax.Array]) -> list[jax.Array]:
         return lax.fori_loop(np.int32(0), steps, refine, jnp.zeros_like(keys[:, 0]))
 
     found = [search(ranks[0], np.int32(width))]
-    for before, rank in zip(ranks, ranks[1:]):
+    for before, rank in itertools.pairwise(ranks):
         # A quantile reads two neighbours, and the second then needs no search.
-        is_near, is_above = ((rank == before) | (rank == before + 1)).all(), keys > found[-1][:, None]
+        is_near, is_above = (
+            ((rank == before) | (rank == before + 1)).all(),
+            keys > found[-1][:, None],
+        )
         following = jnp.where(is_above, keys, ~keys.dtype.type(0)).min(1)
         near = jnp.where(count - counted(is_above) > rank, found[-1], following)
         far = search(rank, jnp.where(is_near, np.int32(0), np.int32(width)))

@@ -57,7 +57,7 @@ class Pick(NamedTuple):
     eqn: JaxprEqn
     # The axes of its result that are the array's other axes, in order.
     row_axes: list[int]
-    count: int
+    per_row: int
 
     @property
     def _order(self) -> list[int]:
@@ -70,7 +70,7 @@ class Pick(NamedTuple):
         (every,) = splice(build, lax.broadcasted_iota, dtype="int32", shape=whole, dimension=axis)
         read = build.emit(self.eqn.primitive, every, *self.eqn.invars[1:], **params)
         read = build.transpose(read, self._order)
-        return build.unstack(build.reshape(read, (self.count, *with_item(whole, axis))), 0)
+        return build.unstack(build.reshape(read, (self.per_row, *with_item(whole, axis))), 0)
 
     def result(self, build: Builder, found: list[Atom]) -> Atom:
         sizes, order = shape(self.eqn.outvars[0]), self._order

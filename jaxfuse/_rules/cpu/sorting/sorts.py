@@ -33,10 +33,10 @@ _KERNELS = Work(launches=8)
 
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Iterator[Match]:
-    x, axis = eqn.invars[0], eqn.params.get("dimension", eqn.params.get("axis"))
+    x, axis = eqn.invars[0], eqn.params["dimension" if name_of(eqn) == "sort" else "axis"]
     rows = Rows(shape(x), axis, is_fusable(graph, x))
     names = {aval(each).dtype.name for each in eqn.invars}
-    if 1 < rows.count < 2**31 and names <= {*TYPES, "complex64", "complex128"}:
+    if 1 < rows.length < 2**31 and names <= {*TYPES, "complex64", "complex128"}:
         yield from (_for_sort if name_of(eqn) == "sort" else _for_top_k)(graph, eqn, rows)
 
 
@@ -51,12 +51,12 @@ def _comparing(operands: Sequence[Atom], keys: int, count: int) -> Work:
 
 def _for_top_k(graph: Graph, eqn: JaxprEqn, rows: Rows) -> Iterator[Match]:
     x, kept = eqn.invars[0], eqn.params["k"]
-    count = entries(x) // rows.count
+    count = entries(x) // rows.length
     if aval(x).dtype == np.float32:
-        written = ordering.in_a_heap(rows.count, kept) * count
+        written = ordering.in_a_heap(rows.length, kept) * count
     else:
-        written = _comparing([x, x], 1, rows.count)
-    work = ordering.taking_largest(rows.count, kept, Code(aval(x).dtype).width) * count
+        written = _comparing([x, x], 1, rows.length)
+    work = ordering.taking_largest(rows.length, kept, Code(aval(x).dtype).width) * count
     work += _KERNELS * 2 + copying(entries(x) * rows.is_fusable)
     if eqn.params.get("is_stable", True):
         yield Match(Form(forms.top_k, x, rows=rows, kept=kept), stated=Stated(written, work))
@@ -65,28 +65,30 @@ def _for_top_k(graph: Graph, eqn: JaxprEqn, rows: Rows) -> Iterator[Match]:
 def _for_sort(graph: Graph, eqn: JaxprEqn, rows: Rows) -> Iterator[Match]:
     x, keys, is_stable = eqn.invars[0], eqn.params["num_keys"], eqn.params["is_stable"]
     is_read = tuple(bool(graph.users.get(result)) for result in eqn.outvars)
-    sort = Sort(rows, keys, is_read, tuple(reading.is_iota(graph, y, rows.axis) for y in eqn.invars))
+    sort = Sort(
+        rows, keys, is_read, tuple(reading.is_iota(graph, y, rows.axis) for y in eqn.invars)
+    )
     # XLA drops an operand that is neither compared nor read.
     used = [y for place, y in enumerate(eqn.invars) if place < keys or is_read[place]]
-    written, size = _comparing(used, keys, rows.count), entries(x)
+    written, size = _comparing(used, keys, rows.length), entries(x)
 
     def offered(replacement: Any, work: Work, *gone: JaxprEqn) -> Match:
         return Match(replacement, also_removed=gone, stated=Stated(written, work + _KERNELS))
 
     is_simple = keys == 1 and aval(x).dtype.name in TYPES
-    if is_simple and len(used) == 1 and Code(aval(x).dtype).has_room_to_tag(rows.count):
+    if is_simple and len(used) == 1 and Code(aval(x).dtype).has_room_to_tag(rows.length):
         yield from _for_values(graph, eqn, rows, offered)
-    elif not forms.keeps_ties(rows.count, is_stable):
+    elif not forms.keeps_ties(rows.length, is_stable):
         raise Refusal("It is not stable, and only XLA's own sort has its order of ties.")
-    if not forms.keeps_ties(rows.count, is_stable) and (len(used) > 1 or not _is_integer(x)):
+    if not forms.keeps_ties(rows.length, is_stable) and (len(used) > 1 or not _is_integer(x)):
         return
     widths = [w for y in eqn.invars[:keys] for w in _widths(aval(y).dtype)]
     moved = Work(gathered=sum(a and not b for a, b in zip(is_read, sort.is_iota)) / 2)
-    work = (ordering.ordering(widths, rows.count) + moved) * size
+    work = (ordering.ordering(widths, rows.length) + moved) * size
     yield offered(Form(forms.by_order, *eqn.invars, sort=sort), work)
     start, end = reading.span_read(graph, eqn)
-    if is_simple and (kept := min(end, rows.count - start)) < rows.count:
-        work = ordering.taking_largest(rows.count, kept, widths[0]) * (size // rows.count)
+    if is_simple and (kept := min(end, rows.length - start)) < rows.length:
+        work = ordering.taking_largest(rows.length, kept, widths[0]) * (size // rows.length)
         form = Form(forms.one_end, *eqn.invars, sort=sort, kept=kept, is_last=kept < end)
         yield offered(form, work + _KERNELS + copying(size))
 
@@ -104,22 +106,26 @@ def _for_values(
 ) -> Iterator[Match]:
     """For one key, and nothing that moves with it."""
     x, is_stable = eqn.invars[0], eqn.params["is_stable"]
-    size, is_short = entries(x), rows.count <= xla_cpu.ALWAYS_SORTED_STABLY
+    size, is_short = entries(x), rows.length <= xla_cpu.ALWAYS_SORTED_STABLY
     form = functools.partial(Form, forms.values_alone, *eqn.invars, rows=rows, is_stable=is_stable)
     tagging = copying(2 * size)
-    yield offered(form(by_exchanges=False), ordering.plain_sorting(rows.count) * size + tagging)
-    exchanges = size / rows.count * len(list(ordering.exchanges(rows.count))) if is_short else 0
-    if rows.count <= CPU.short_axis:
-        work = Work(elementwise=4 * exchanges * rows.count) + tagging * 2
+    yield offered(form(by_exchanges=False), ordering.plain_sorting(rows.length) * size + tagging)
+    exchanges = size / rows.length * len(list(ordering.exchanges(rows.length))) if is_short else 0
+    if rows.length <= CPU.short_axis:
+        work = Work(elementwise=4 * exchanges * rows.length) + tagging * 2
         yield offered(form(by_exchanges=True), work)
     picks = reading.picks_of(graph, eqn) if can_splice(graph, [x]) else None
-    if not picks or (count := sum(pick.count for pick in picks)) > MOST_PICKS:
+    if not picks or (count := sum(pick.per_row for pick in picks)) > MOST_PICKS:
         return
     if is_short:
         work = Work(elementwise=4 * exchanges * count) + copying(size)
     else:
         # A quantile's two ranks take one search, in which each bit takes a pass.
-        passes = -(-count // 2) * max(32, Code(aval(x).dtype).width) * max(1, aval(x).dtype.itemsize // 4)
+        passes = (
+            -(-count // 2)
+            * max(32, Code(aval(x).dtype).width)
+            * max(1, aval(x).dtype.itemsize // 4)
+        )
         work = Work(elementwise=5 * size, launches=6) * passes + tagging
     replacement = functools.partial(_picked, graph, eqn, rows, picks, is_short)
     yield offered(replacement, work, *(pick.eqn for pick in picks))
@@ -131,16 +137,20 @@ def _picked(
     build, x = Builder(graph, sort), sort.invars[0]
     # Ranks of several quantiles come as all the lower ones, and then all the upper ones.
     own = [pick.ranks(build, rows.axis) for pick in picks]
-    places = sorted((place, index) for index, ranks in enumerate(own) for place in range(len(ranks)))
+    places = sorted(
+        (place, index) for index, ranks in enumerate(own) for place in range(len(ranks))
+    )
     ranks = [own[index][place] for place, index in places]
     if is_short:
         columns = reading.columns_of(build, x, rows.axis)
-        found = splice(build, forms.of_columns_at_ranks, *columns, *ranks, count=rows.count)
+        found = splice(build, forms.of_columns_at_ranks, *columns, *ranks, count=rows.length)
     else:
         is_stable = sort.params["is_stable"]
         found = splice(build, forms.at_ranks, x, *ranks, rows=rows, is_stable=is_stable)
     return {
-        pick.eqn.outvars[0]: pick.result(build, [y for y, at in zip(found, places) if at[1] == index])
+        pick.eqn.outvars[0]: pick.result(
+            build, [y for y, at in zip(found, places) if at[1] == index]
+        )
         for index, pick in enumerate(picks)
     }
 
