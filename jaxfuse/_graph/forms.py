@@ -11,7 +11,6 @@ from jax.extend.core import JaxprEqn, Var
 from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval
 from jaxfuse._graph import sharding
-from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.builder import Builder, entries, shape
 from jaxfuse._graph.graph import Graph, Refusal, identity, unscoped
 from jaxfuse._graph.mapping import with_each_eqn
@@ -137,6 +136,5 @@ def _refuse_communication(graph: Graph, old: Sequence[JaxprEqn], new: Sequence[J
         is_total = totals and sharding.adds_partial_sums(graph, eqn)
         if is_total and entries(eqn.outvars[0]) <= totals.pop():
             continue
-        varies = any(aval(x).manual_axis_type.varying for x in eqn.invars)
-        if (varies and bodies_of(eqn)) or not sharding.stays_on_each_device(graph, eqn):
+        if not sharding.stays_on_each_device(graph, eqn):
             raise Refusal("Its other form could move data between devices.")

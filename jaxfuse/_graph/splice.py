@@ -10,8 +10,9 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Atom, Jaxpr, aval
 from jaxfuse._base.options import Options
 from jaxfuse._graph import sharding
+from jaxfuse._graph.bodies import bodies_of
 from jaxfuse._graph.builder import Builder, is_on_device
-from jaxfuse._graph.graph import Graph, refusing_to_reshard, within
+from jaxfuse._graph.graph import Graph, Refusal, refusing_to_reshard, within
 from jaxfuse._graph.load import Loader
 
 
@@ -39,6 +40,8 @@ def splice_in(
         with refusing_to_reshard(), build.like.ctx.manager:
             graph.traces[key] = _traced(functools.partial(fn, **static), types, has_64_bits)
     jaxpr = graph.traces[key]
+    if varying and varying.varying and any(map(bodies_of, jaxpr.eqns)):
+        raise Refusal("Its other form has a loop or a branch, and its values differ by device.")
     values: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
 
     def vary(x: Atom) -> Atom:

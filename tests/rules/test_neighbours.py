@@ -63,9 +63,14 @@ NOT_PROVOKED["checkpoint"] = {"quantised"}
 for setting in NOT_PROVOKED:
     NOT_PROVOKED[setting] |= {"solver", "joined_cell", "factored_weight"}
     NOT_PROVOKED[setting] |= {"example_solvers_with_a_history"}
+# The derivative of a running maximum is another scan, and an activation's mask keeps its shape.
+NOT_PROVOKED["grad"] |= {"example_drawdown", "example_flattened"}
+NOT_PROVOKED["checkpoint"] |= {"example_drawdown", "example_running_totals"}
+# A quantile's derivative needs the places from an unstable sort.
+NOT_PROVOKED["grad"] |= {"example_quantiles"}
 # These are for few rows, or for a dot with no batch.
 NOT_PROVOKED["vmap"] = {"chain", "tied_head", "fixed_keys", "scanned_layers", "indexed_layers"}
-NOT_PROVOKED["vmap"] |= {"long_attention", "over_two_axes"}
+NOT_PROVOKED["vmap"] |= {"long_attention", "over_two_axes", "sums_of_runs"}
 # A loop maps its memory once for all steps, and inside it a convolution is as slow unrolled.
 NOT_PROVOKED["scan"] = {"long_attention", "few_convolutions", "example_collocation_points"}
 # In a loop, these go to the same rule's line for loops.

@@ -24,6 +24,10 @@ UNSHARDED_ONLY |= {"scanned_layers", "indexed_layers", "few_convolutions", "many
 UNSHARDED_ONLY |= {"solver", "tied_head", *["max_pooling"] * xla_cpu.POOLING_MAY_DROP_NANS}
 # These follow an axis only on one device.
 UNSHARDED_ONLY |= {"filtered_tracks", "stepped_ensemble", "mixture_density"}
+# These lay all their rows side by side, or have a branch.
+UNSHARDED_ONLY |= {"example_sorted_by_lookup", "example_running_totals"}
+UNSHARDED_ONLY |= {"example_quantiles", "example_best_few", "example_best_and_worst"}
+UNSHARDED_ONLY |= {"example_long_filter", "example_wrapped"}
 # JAX cannot tell the explicit sharding of a lookup, nor that of some reshapes, mostly before 0.12.
 NOT_EXPLICIT = {"embedding", "trained_pooling"}
 NOT_EXPLICIT |= {*["repeated_heads", "upsampling"] * (jax.__version_info__ < (0, 12))}
@@ -34,6 +38,7 @@ UNBATCHED |= {"many_solves", "many_gaussians", "many_frames", "example_periodic_
 UNBATCHED |= {"example_solvers_with_a_history", "example_shared_covariance"}
 UNBATCHED |= {"example_unread_messages", "example_collocation_points"}
 UNBATCHED |= {"example_ranked_at_each_step", "example_median_of_shifts", "example_one_token"}
+UNBATCHED |= {"example_sorted_rows", "example_ranked_pairs", "example_drawdown", "filled_triangles"}
 UNBATCHED |= {"example_rolling_minimum", "example_flattened", "shuffled_and_unique", "sums_of_runs"}
 
 

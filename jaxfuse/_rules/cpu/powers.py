@@ -41,7 +41,7 @@ def _in_halves(graph: Graph, value: Atom) -> int | None:
     found = None
     if isinstance(value, Literal) and not shape(value):
         found = 2 * float(value.val)
-    elif eqn := graph.producer(value, "convert_element_type", "broadcast_in_dim", *_STEPS):
+    elif eqn := graph.producer(value, "convert_element_type", "broadcast_in_dim", "pvary", *_STEPS):
         own = [_in_halves(graph, x) for x in eqn.invars if entries(x) == 1]
         if len(own) == len(eqn.invars) and None not in own and aval(value).dtype.kind == "f":
             found = _STEPS.get(name_of(eqn), float)(*own)
@@ -60,8 +60,10 @@ def _power(x: jax.Array, *, halves: int) -> jax.Array:
     if halves == -1:
         # The root of a subnormal number is an ordinary one, though XLA takes that number for zero.
         bits = lax.bitcast_convert_type(size, f"int{8 * x.dtype.itemsize}")
-        bits = jnp.maximum(bits, jnp.minimum(bits, 1) << np.finfo(x.dtype).nmant)
-        result = lax.rsqrt(lax.bitcast_convert_type(bits, x.dtype))
+        limits = np.finfo(x.dtype)
+        is_subnormal, scale = bits < 1 << limits.nmant, 2 ** ((limits.nmant - limits.minexp) / 2)
+        result = lax.rsqrt(jnp.where(is_subnormal, bits.astype(x.dtype), size))
+        result = jnp.where(is_subnormal, result * scale, result)
     else:
         result = lax.sqrt(base) * lax.integer_pow(base, whole)
     return jnp.where((x < 0) & (x != -np.inf), np.nan, result)

@@ -94,8 +94,9 @@ def _logsumexp(terms: list[jax.Array]) -> jax.Array:
     """As in `logaddexp`, the largest term stays out of the sum, which keeps the others' digits."""
     most = functools.reduce(lax.max, terms)
     others = sum(jnp.where(x == most, 0, jnp.exp(x - most)) for x in terms)
-    ties = sum((x == most).astype(x.dtype) for x in terms) - 1
-    return most + jnp.log1p(others + ties)
+    # Counted in integers, since XLA would move a constant's subtraction to after the addition.
+    ties = sum((x == most).astype(np.int32) for x in terms) - 1
+    return most + jnp.log1p(others + ties.astype(most.dtype))
 
 
 def _identity(name: str, dtype: np.dtype) -> Any:
@@ -103,9 +104,9 @@ def _identity(name: str, dtype: np.dtype) -> Any:
     return np.array(0 if name == "cumsum" else ends[name == "cummin"], dtype)
 
 
-def example_drawdown(rows: Any = (64, 3), steps: Any = (1000, 37)) -> Any:
+def example_drawdown(rows: Any = (64, 4), steps: Any = (1000, 37)) -> Any:
     return lambda x: (lax.cummax(x, 1), lax.cummin(x, 0, reverse=True)), [(rows, steps)]
 
 
-def example_running_totals(rows: Any = (16, 3), steps: Any = (4000, 37)) -> Any:
+def example_running_totals(rows: Any = (16, 4), steps: Any = (4000, 37)) -> Any:
     return lambda x: (jnp.cumsum(x, 1), lax.cumlogsumexp(x, 1, reverse=True)), [(rows, steps)]

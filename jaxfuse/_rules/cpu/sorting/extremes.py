@@ -35,5 +35,5 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     return Match(Form(forms.first_extreme, x, rows=rows, **settings), stated=Stated(written, work))
 
 
-def example_best_and_worst(rows: Any = (64, 3), count: Any = (4000, 600)) -> Any:
+def example_best_and_worst(rows: Any = (64, 4), count: Any = (4000, 600)) -> Any:
     return lambda x: (x.argmax(1), x.argmin(1), x.argmin(0)), [(rows, count)]

@@ -3,21 +3,25 @@
 Values travel as their bits, since XLA:CPU would widen a narrow float and lose a NaN's payload.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxfuse._base.compat import xla_cpu
+from jaxfuse._graph.storing import stored
 
 # XLA changes the NaNs of other 8-bit floats, in a different way in each version.
 FLOATS = ("float8_e4m3fn", "bfloat16", "float16", "float32", "float64")
 TYPES = (*FLOATS, "bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 
 
-class Code(NamedTuple):
+@dataclass(frozen=True)
+class Code:
     """The keys of one of `TYPES`. Bits and keys both have 32 bits, or 64 if the type has."""
 
     dtype: np.dtype
@@ -140,6 +144,17 @@ class Code(NamedTuple):
         return self._magnitude(bits) > self.number(self._largest)
 
     def _is_zero(self, bits: jax.Array) -> jax.Array:
-        """XLA:CPU compares in at least 32 bits, and takes what is subnormal there for zero."""
-        tiny = np.finfo(np.float64 if self.width == 64 else np.float32).tiny
-        return self._magnitude(bits) < self.number(max(1, int(self._bits_of_number(tiny))))
+        return self._magnitude(bits) < self._least
+
+    @functools.cached_property
+    def _least(self) -> Any:
+        """The bits of the least number that XLA tells from zero. It compares in at least 32 bits.
+
+        It flushes subnormal numbers unless it is told not to, so the program tries one. LLVM may
+        turn a comparison of the values themselves into one of their bits.
+        """
+        limits = np.finfo(np.float64 if self.width == 64 else np.float32)
+        if not (normal := self._bits_of_number(limits.tiny)):
+            return self.number(1)
+        is_flushed = stored(jnp.asarray(np.finfo(np.float32).smallest_subnormal)) == 0
+        return jnp.where(is_flushed, normal, self.number(1))

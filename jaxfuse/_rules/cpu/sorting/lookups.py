@@ -75,5 +75,5 @@ def _before_wrapping(graph: Graph, indices: Atom) -> Atom:
     )
 
 
-def example_sorted_by_lookup(rows: Any = (16, 3), count: Any = (2000, 21)) -> Any:
+def example_sorted_by_lookup(rows: Any = (16, 4), count: Any = (2000, 21)) -> Any:
     return lambda x: jnp.take_along_axis(x, jnp.argsort(x), 1), [(rows, count)]

@@ -36,7 +36,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Iterator[Match]:
     x, axis = eqn.invars[0], eqn.params["dimension" if name_of(eqn) == "sort" else "axis"]
     rows = Rows(shape(x), axis, is_fusable(graph, x))
     names = {aval(each).dtype.name for each in eqn.invars}
-    if 1 < rows.length < 2**31 and names <= {*TYPES, "complex64", "complex128"}:
+    # In a `shard_map`, a form's results all differ between devices if any operand does.
+    is_even = len({aval(each).manual_axis_type for each in (*eqn.invars, *eqn.outvars)}) == 1
+    if is_even and 1 < rows.length < 2**31 and names <= {*TYPES, "complex64", "complex128"}:
         yield from (_for_sort if name_of(eqn) == "sort" else _for_top_k)(graph, eqn, rows)
 
 
@@ -155,18 +157,18 @@ def _picked(
     }
 
 
-def example_sorted_rows(rows: Any = (16, 3), count: Any = (2000, 21)) -> Any:
+def example_sorted_rows(rows: Any = (16, 4), count: Any = (2000, 21)) -> Any:
     return lambda x: (jnp.sort(x), jnp.sort(x, 0)), [(rows, count)]
 
 
-def example_ranked_pairs(rows: Any = (16, 3), count: Any = (2000, 21)) -> Any:
+def example_ranked_pairs(rows: Any = (16, 4), count: Any = (2000, 21)) -> Any:
     def ranked(x: jax.Array, y: jax.Array) -> Any:
         return lax.sort_key_val(x, y), jnp.argsort(y, descending=True), jnp.lexsort((x, y))
 
     return ranked, [(rows, count)] * 2
 
 
-def example_quantiles(rows: Any = (256, 3), count: Any = (200, 21)) -> Any:
+def example_quantiles(rows: Any = (256, 4), count: Any = (200, 21)) -> Any:
     return lambda x: jnp.quantile(x, np.array([0.1, 0.5]), axis=1), [(rows, count)]
 
 
