@@ -100,6 +100,7 @@ class Cpu(Platform):
     # From this size, a product of a matrix and a vector is shared between threads.
     threaded_entries: int = 2**17
     cache_bytes: int = 16 * 2**20
+    page_bytes: int = 4096
     # From 32 MiB, glibc maps a block afresh each time. We allow for the error in its size.
     fresh_bytes: int = 30 * 2**20
     # From this size, outer products are made in a fused loop, if they stand as they are written.

@@ -56,8 +56,12 @@ def _as_a_gather(eqn: JaxprEqn, count: int) -> Match | None:
         return None
     settings = {"adds": adds, "mode": eqn.params["mode"]}
     guard = Guard(_are_distinct, Work(gathered=count, launches=4)) if adds else None
-    work = Work(gathered=count + entries(table) / 4, waits=1)
-    stated = Stated(Work(gathered=entries(updates)), work)
+    rows = entries(updates) // count
+    # The entries of a column evict each other from the cache if they lie whole pages apart.
+    gap = entries(table) // rows * aval(table).dtype.itemsize
+    is_evicted = gap % CPU.page_bytes == 0 and rows > CPU.panel
+    written = Work(gathered=entries(updates) * (3 if is_evicted else 0.4))
+    stated = Stated(written, Work(gathered=count + entries(table) / 6, waits=5))
     return Match(Form(_gathered, *eqn.invars, **settings), guard=guard, stated=stated)
 
 
@@ -98,8 +102,8 @@ def _spread(eqn: JaxprEqn, count: int) -> Match | None:
     if not is_narrow or count < 4 * SUMS * places or aval(indices).dtype.itemsize < 4:
         return None
     clips = eqn.params["mode"] == lax.GatherScatterMode.CLIP
-    guard = Guard(_has_runs, Work(launches=4))
-    work = Work(gathered=count / 2, waits=1) + copying(2 * SUMS * entries(table))
+    guard = Guard(_has_runs, Work(waits=2))
+    work = Work(gathered=count / 2) + copying(2 * SUMS * entries(table))
     stated = Stated(Work(gathered=count), work)
     return Match(Form(_in_turns, *eqn.invars, clips=clips), guard=guard, stated=stated)
 

@@ -110,7 +110,7 @@ def chained(x, a, b):
     return x @ (a @ b)
 
 
-@example("scatter", batch=(128, 10), size=(24, 4))
+@example("scatter", batch=(128, 10), size=(32, 4))
 def filled_triangles(batch, size):
     rows, columns = np.tril_indices(size)
 

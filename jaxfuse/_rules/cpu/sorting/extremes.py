@@ -26,6 +26,8 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     # XLA writes a shorter row out, and then compares many rows at once.
     if code.dtype.name not in TYPES or not 2 * CPU.lanes <= rows.length < 2**31:
         return None
+    if not code.is_float and code.dtype.itemsize < CPU.working_bytes:
+        return None
     written = Work(comparisons=entries(x) * (1.2 if code.is_float else 0.5))
     work = Work(comparisons=entries(x) / 2, launches=2)
     if math.prod(rows.sizes[axis + 1 :]) == 1 and ordering.is_taken_by_blocks(rows.length, 1):

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
-from jaxfuse._base.compat import Atom, name_of
+from jaxfuse._base.compat import Atom, aval, name_of
 from jaxfuse._base.platforms import Work
 from jaxfuse._base.sequences import with_item
 from jaxfuse._choose.planner import Planner
@@ -14,6 +14,7 @@ from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Match, Stated
 from jaxfuse._graph.splice import can_splice
 from jaxfuse._rules.cpu.sorting import reading
+from jaxfuse._rules.cpu.sorting.keys import TYPES
 
 OPERATIONS, NEEDS = ["gather"], ["sort"]
 
@@ -29,7 +30,11 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     # An unstable sort might put ties elsewhere if it had no places to move.
     if not (is_of_the_key and is_by_place and sort.params["is_stable"]):
         return None
-    if shape(table) != shape(key) or not _is_along(graph, eqn, axis):
+    if (
+        aval(key).dtype.name not in TYPES
+        or shape(table) != shape(key)
+        or not _is_along(graph, eqn, axis)
+    ):
         return None
     stated = Stated(Work(gathered=entries(result)), Work(), 0)
     return Match(

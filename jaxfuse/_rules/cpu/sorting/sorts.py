@@ -128,7 +128,7 @@ def _for_values(
             * max(32, Code(aval(x).dtype).width)
             * max(1, aval(x).dtype.itemsize // 4)
         )
-        work = Work(elementwise=5 * size, launches=6) * passes + tagging
+        work = Work(elementwise=8 * size, launches=6) * passes + tagging
     replacement = functools.partial(_picked, graph, eqn, rows, picks, is_short)
     yield offered(replacement, work, *(pick.eqn for pick in picks))
 
