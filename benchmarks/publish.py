@@ -8,7 +8,6 @@ import json
 import re
 import statistics
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -26,12 +25,15 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 TITLES = {name: name.replace("_", " ") for name in NAMES if name != "relax"}
 TITLES |= {"enzyme": "Enzyme-JAX", "torch": "PyTorch", "packed": "prepack", "auto": "decorator"}
+TITLES |= {"numpy": "NumPy"}
 MEANS = {"geometric mean": statistics.geometric_mean, "median": statistics.median}
 KINDS = {
     "field": "Popular models",
     "tutorials": "Programs from libraries' tutorials, most of them scientific",
     "scientific_tutorials": "More scientific tutorials, not used to develop the rules",
     "science": "Small examples of the rules for scientific programs",
+    "operations": "Single operations that XLA:CPU runs slowly, such as sorting",
+    "operations_in_libraries": "Library code that spends its time sorting",
     "unseen": "More popular models, not used to develop the rules",
     "libraries": "Library models, picked because they had room to gain",
     "held_out": "More models with room to gain, not used to develop the rules",
@@ -102,20 +104,15 @@ def means_table(results: Results, only: Sequence[str] = ()) -> str:
     return caption(results) + table(["suite", *map(TITLES.__getitem__, names)], lines)
 
 
-def kinds_table(*runs: Results, only: Sequence[str] = ()) -> str:
-    """The decorator on each suite, or on `only` some. The first run that has a suite counts."""
-    lines, places = [], defaultdict(list)
+def kinds_table(results: Results, only: Sequence[str] = ()) -> str:
+    """The decorator on each suite, or on `only` some."""
+    lines = []
     for suite in only or SUITES:
-        if run := next((run for run in runs if speedups(run, suite, "auto")), None):
-            found = speedups(run, suite, "auto")
+        if found := speedups(results, suite, "auto"):
             figures = (f"{of(found):.2f}" for of in (*MEANS.values(), min))
             lines.append([KINDS[suite], f"`{suite}`", str(len(found)), *figures])
-            places[f"JAX {run['jax']} on {run['device']}"].append(f"`{suite}`")
-    *firsts, last = places
-    words = [f"{place}, for {', '.join(places[place])}." for place in firsts]
-    words.append(f"{last}, for the others." if firsts else f"{last}.")
     header = ["kind of program", "suite", "workloads", *MEANS, "worst"]
-    return "\n".join(words) + "\n\n" + table(header, lines, labels=2)
+    return caption(results) + table(header, lines, labels=2)
 
 
 def processes_table(results: Results) -> str:
@@ -154,7 +151,11 @@ def runs_table(results: Results) -> str:
     return caption(results) + table(["script", "plain python, s", *titles.values()], lines)
 
 
-def race_table(results: Results) -> str:
+def race_table(results: Results, only: Sequence[str] = ()) -> str:
+    """A line for each workload, or for those of `only` some suites."""
+    wanted = {name for suite in only or SUITES for name in SUITES[suite]}
+    rows = {name: row for name, row in results["workloads"].items() if name in wanted}
+    results = results | {"workloads": rows}
     found = {name for row in results["workloads"].values() for name in row}
 
     def ratio(name: str, row: Row) -> str:
@@ -248,7 +249,7 @@ def read(name: str) -> Results:
 def filled(marker: re.Match[str]) -> str:
     """A page asks for a table by `<!-- KIND FILE -->`, and the table runs to `<!-- end -->`.
 
-    Any further words choose the suites of a table of "kinds", or the variants of one of "means".
+    Any further words choose the variants of a table of "means", or the suites of another.
     """
     kind, *words = marker[1].split()
     names = [word for word in words if word.endswith(".jsonl")]

@@ -2,7 +2,7 @@
 unraced: "auto" without its race on a GPU;
 lean: `jax.jit` with the compiler option that schedules for low memory;
 read: the time to read the weights once; no_RULE: "auto" without a rule, or `ablate` for each;
-the peers enzyme, torch and relax; on a GPU, XLA's DotMerger merger_off and merger_raised."""
+the peers enzyme, torch, relax and numpy; on a GPU, XLA's DotMerger merger_off and merger_raised."""
 
 import importlib
 import itertools
@@ -18,6 +18,7 @@ import jaxfuse
 from jaxfuse._base import timing
 from jaxfuse._base.options import POLICIES, RULES
 
+from benchmarks.peers import numpy_operations
 from benchmarks.workloads import WORKLOADS as CORE
 from benchmarks.workloads import Workload
 
@@ -35,6 +36,7 @@ NAMES = [
     "enzyme",
     "torch",
     "relax",
+    "numpy",
     *MERGER_MIB,
 ]
 # Each peer is timed with and without its one setting that sometimes pays and sometimes does not.
@@ -81,6 +83,8 @@ def build(name: str, workload: str, work: Workload) -> Iterator[Variant]:
         yield compiled(plan.apply, (plan.pack(params), *rest))
     elif name == "read" and "decode" in workload:
         yield reading(params)
+    elif name == "numpy" and (call := numpy_operations.prepare(workload, work)):
+        yield Variant(call)
     elif name in PEERS:
         module, setting = PEERS[name]
         prepare = importlib.import_module(f"benchmarks.peers.{module}").prepare

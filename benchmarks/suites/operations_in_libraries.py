@@ -48,7 +48,7 @@ def blackjax_particle_filter(particles: int = 20_000, steps: int = 10) -> Worklo
 
 
 def evosax_generation(population: int = 8192, size: int = 8) -> Workload:
-    """One generation of OpenAI's evolution strategy, which ranks its members, on a cheap fitness."""
+    """One generation of OpenAI's evolution strategy, which ranks its members."""
     from evosax.algorithms import Open_ES
 
     strategy = Open_ES(population, jnp.zeros(size))

@@ -96,7 +96,7 @@ def _logsumexp(terms: list[jax.Array]) -> jax.Array:
     others = sum(jnp.where(x == most, 0, jnp.exp(x - most)) for x in terms)
     # Counted in integers, since XLA would move a constant's subtraction to after the addition.
     ties = sum((x == most).astype(np.int32) for x in terms) - 1
-    return most + jnp.log1p(others + ties.astype(most.dtype))
+    return most + jnp.log1p(others + jnp.asarray(ties, most.dtype))
 
 
 def _identity(name: str, dtype: np.dtype) -> Any:

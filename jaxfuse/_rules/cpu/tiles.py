@@ -19,8 +19,7 @@ from jaxfuse._graph.primitives import ELEMENTWISE
 from jaxfuse._graph.splice import can_splice
 from jaxfuse._graph.storing import stored_p
 
-# Only a broadcast can make a reshape slow.
-OPERATIONS, NEEDS = ["reshape"], ["broadcast_in_dim"]
+OPERATIONS = ["reshape"]
 
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
