@@ -8,7 +8,7 @@ import bisect
 import functools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
@@ -16,6 +16,7 @@ from jaxfuse._base import compat
 from jaxfuse._base.compat import Jaxpr, aval, name_of
 from jaxfuse._base.platforms import Platform
 from jaxfuse._choose.offer import Offer
+from jaxfuse._graph.builder import shape
 from jaxfuse._graph.load import is_restacking, is_unpacking
 from jaxfuse._graph.primitives import CUTS, JOINS
 
@@ -58,7 +59,7 @@ class CompileBudget:
         if self._price is None:
             # What was turned down is asked for again by a later rule, but needs only one rewrite.
             self._asked[options] += members not in self._turned_down
-            most = self._most_repeats(len(members))
+            most = self._most_repeats(members)
             costs = {x: self._cost(x, most) for x in options}
             worth = {x: x.saving for x in options}
         else:
@@ -91,9 +92,25 @@ class CompileBudget:
     def _fits(self, seconds: float) -> bool:
         return seconds <= FREE_SECONDS or seconds <= FREE_SECONDS + FREE_SHARE * self._as_written
 
-    def _most_repeats(self, members: int) -> float:
+    def _most_repeats(self, members: Sequence[JaxprEqn]) -> float:
         """How often a rewrite could recur at most. A split costs nothing if a join undoes it."""
-        return math.inf if self._operations.keys() & JOINS else self._operations.total() / members
+        if len(members) == 1 and (alike := self._kinds[_kind_of(members[0])]):
+            return alike
+        total = self._operations.total()
+        return math.inf if self._operations.keys() & JOINS else total / len(members)
+
+    @functools.cached_property
+    def _kinds(self) -> Counter[Hashable]:
+        """A body counts once for each place that calls it."""
+
+        @functools.cache
+        def count(jaxpr: Jaxpr) -> Counter[Hashable]:
+            found = Counter(map(_kind_of, jaxpr.eqns))
+            for body in (body for eqn in jaxpr.eqns for body in jaxprs_in_params(eqn.params)):
+                found.update(count(body))
+            return found
+
+        return Counter() if self._source is None else count(compat.opened(self._source))
 
     @functools.cached_property
     def _operations(self) -> Counter[str]:
@@ -125,6 +142,10 @@ class CompileBudget:
     def _seconds(self, jaxpr: Jaxpr) -> float:
         repeated, once = size_of(compat.opened(jaxpr).eqns)
         return repeated * self._platform.compiling + once * self._platform.compiling_anew
+
+
+def _kind_of(eqn: JaxprEqn) -> Hashable:
+    return name_of(eqn), *map(shape, eqn.invars)
 
 
 def added_size(offer: Offer) -> Size:

@@ -10,7 +10,13 @@ from jaxfuse._base.compat import Atom, Dim, aval, name_of
 from jaxfuse._base.platforms import CPU, Platform
 from jaxfuse._base.reports import display
 from jaxfuse._choose.memory.lifetimes import Lifetimes, Span
-from jaxfuse._choose.memory.worst_case import WorstCase, bytes_stored, bytes_touched, unpacked_bytes
+from jaxfuse._choose.memory.worst_case import (
+    WorstCase,
+    bytes_in_branches,
+    bytes_stored,
+    bytes_touched,
+    unpacked_bytes,
+)
 from jaxfuse._choose.offer import Offer
 from jaxfuse._choose.sizes import Sizes
 from jaxfuse._graph.graph import Graph
@@ -40,7 +46,7 @@ class MemoryBudget:
         self._ledger: Ledger = {}
         self._spent: Bytes = defaultdict(float)
         # Bytes that may or may not be held at the peak.
-        self._unplaced = 0
+        self._unplaced = self._in_a_branch = 0
         # Whether a wrong guess at what XLA does could take the result past the bound.
         self.is_in_doubt = False
 
@@ -55,7 +61,7 @@ class MemoryBudget:
         """Settle the account, given every graph of a program that has changed."""
         likely = (1 if self._worst else LIKELY_ERROR) * total(self._spent, self._size)
         touched = sum(bytes_touched(graph, self._size) for graph in graphs)
-        self.is_in_doubt = max(touched, likely + self._unplaced) > self.limit
+        self.is_in_doubt = max(touched, likely + self._unplaced) + self._in_a_branch > self.limit
 
     def reserve(self, offer: Offer, saving: float | None) -> str | None:
         """Take what an offer needs, or say why not. A `saving` must pay for fresh memory."""
@@ -67,6 +73,10 @@ class MemoryBudget:
                 return f"it needs more memory, and is {display.size(excess)} over the budget"
             self._unplaced += sum(stored)
             return None
+        hidden = bytes_in_branches(offer.added)
+        # A value is made from another, so two are held at once, and all of them may be.
+        if (excess := sum(hidden if self._worst else hidden[-2:]) - self.limit) > 0:
+            return f"it needs more memory, and is {display.size(excess)} over the budget"
         guessed = self._lifetimes.spans(offer)
         charged = self._worst.spans(offer, guessed) if self._worst else guessed
         changed = self._entered(charged)
@@ -78,7 +88,7 @@ class MemoryBudget:
         mapping = self._fresh_byte * (self._fresh(likely) - self._fresh(self._spent))
         if saving is not None and mapping > max(0, saving * offer.graph.runs):
             return "its temporary memory would cost more time than it saves"
-        self._spent = spent
+        self._spent, self._in_a_branch = spent, max(self._in_a_branch, sum(hidden))
         self._ledger |= changed
         if self._worst:
             self._worst.note(offer.graph, charged)

@@ -52,6 +52,11 @@ def bytes_stored(eqns: Sequence[JaxprEqn]) -> Iterator[int]:
             yield from bytes_stored(body.eqns)
 
 
+def bytes_in_branches(eqns: Sequence[JaxprEqn]) -> list[int]:
+    """The same for what their branches hold, as under a guard, from the smallest on."""
+    return sorted(bytes_stored([eqn for eqn in eqns if name_of(eqn) == "cond"]))
+
+
 def unpacked_bytes(graph: Graph) -> float:
     """The worst for packed weights as written: each is cut out, and then widened or turned."""
     cut = {eqn.invars[0] for eqn in graph.eqns if is_unpacking(eqn)}

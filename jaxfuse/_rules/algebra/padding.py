@@ -80,7 +80,11 @@ class _Window:
         own = list(map(self._axis_of, eqn.invars))
         known = [place for place, axis in enumerate(own) if axis is not None]
         labels = axis_labels(graph, eqn) if name in _ANY | _FIRST | _ALL else None
-        if not labels or not known or (label := labels[known[0]][own[known[0]] or 0]) is None:
+        if (
+            not labels
+            or not known
+            or (label := labels[known[0]][self.axes[eqn.invars[known[0]]]]) is None
+        ):
             return False
         found = along.axes_with(graph, eqn, label, self.length)
         if found is None:

@@ -22,7 +22,8 @@ OPERATIONS = ["pow"]
 # Each product adds a rounding.
 LARGEST_EXPONENT = 7
 _FAST_IN_XLA = (-1, 0, 1, 2, 3)
-_STEPS = {"sub": operator.sub, "add": operator.add}
+_STEPS: dict[str, Any] = {"sub": operator.sub, "add": operator.add}
+_STEPS |= dict.fromkeys(["convert_element_type", "broadcast_in_dim", "pvary"], float)
 
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
@@ -36,15 +37,15 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     return Match(Form(_power, x, halves=halves), stated=stated)
 
 
-def _in_halves(graph: Graph, value: Atom) -> int | None:
+def _in_halves(graph: Graph, value: Atom, depth: int = 8) -> int | None:
     """Twice a small constant, if that is whole. Each derivative takes 1 from the exponent."""
     found = None
     if isinstance(value, Literal) and not shape(value):
         found = 2 * float(value.val)
-    elif eqn := graph.producer(value, "convert_element_type", "broadcast_in_dim", "pvary", *_STEPS):
-        own = [_in_halves(graph, x) for x in eqn.invars if entries(x) == 1]
+    elif depth and (eqn := graph.producer(value, *_STEPS)):
+        own = [_in_halves(graph, x, depth - 1) for x in eqn.invars if entries(x) == 1]
         if len(own) == len(eqn.invars) and None not in own and aval(value).dtype.kind == "f":
-            found = _STEPS.get(name_of(eqn), float)(*own)
+            found = _STEPS[name_of(eqn)](*own)
     return next(
         (n for n in range(-2 * LARGEST_EXPONENT, 2 * LARGEST_EXPONENT + 1) if n == found), None
     )
@@ -58,7 +59,7 @@ def _power(x: jax.Array, *, halves: int) -> jax.Array:
     if not has_a_half:
         return lax.integer_pow(base, whole)
     if halves == -1:
-        # The root of a subnormal number is an ordinary one, though XLA takes that number for zero.
+        # A subnormal number has a finite result, which `rsqrt` would not give: it reads a zero.
         bits = lax.bitcast_convert_type(size, f"int{8 * x.dtype.itemsize}")
         limits = np.finfo(x.dtype)
         is_subnormal, scale = bits < 1 << limits.nmant, 2 ** ((limits.nmant - limits.minexp) / 2)
@@ -66,7 +67,7 @@ def _power(x: jax.Array, *, halves: int) -> jax.Array:
         result = jnp.where(is_subnormal, result * scale, result)
     else:
         result = lax.sqrt(base) * lax.integer_pow(base, whole)
-    return jnp.where((x < 0) & (x != -np.inf), np.nan, result)
+    return jnp.where((x <= -np.finfo(x.dtype).tiny) & (x != -np.inf), np.nan, result)
 
 
 def example_gravity(rows: Any = (256, 4), columns: Any = (300, 5)) -> Any:

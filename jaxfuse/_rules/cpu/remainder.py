@@ -38,7 +38,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     if aval(eqn.outvars[0]).dtype.name not in ("float32", "float64"):
         return None
     guard = Guard(_is_in_range, Work(window_entries=count, launches=2))
-    stated = Stated(Work(sines=1.5 * count), copying(2 * count) + Work(waits=1))
+    stated = Stated(Work(sines=1.5 * count), copying(2 * count) + Work(waits=1), operations=60)
     # The arithmetic around it goes into its branch. Outside, each side would take a pass.
     region = [*_head(graph, eqn), *_with_its_tail(graph, eqn)]
     operands = [x for each in region for x in each.invars if graph.producer(x) not in region]
@@ -75,10 +75,12 @@ def _with_its_tail(graph: Graph, rem: JaxprEqn) -> list[JaxprEqn]:
 
     while len(region) < LONGEST and None not in (users := waiting(region)):
         user = min(filter(None, users), key=graph.position.__getitem__)
+        if name_of(user) not in _CHEAP:
+            break
         graph.refresh(user)
         is_alone = all(graph.producer(x) in region for x in _large_operands(user))
         is_alike = shape(user.outvars[0]) == shape(rem.outvars[0]) and not _is_narrow(user)
-        if name_of(user) not in _CHEAP or not (is_alone and is_alike):
+        if not (is_alone and is_alike):
             break
         region.append(user)
         best = best if waiting(region[:-1]) else len(region)

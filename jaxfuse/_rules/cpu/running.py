@@ -5,6 +5,7 @@ as long as its own, so that a sum has the same brackets, and the same accuracy.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,8 @@ KINDS: dict[str, tuple[Combine, Work, Work]] = {
 }
 OPERATIONS = list(KINDS)
 RUN = 16
+# What the runs, the runs of their totals and so on each take to compile.
+OPERATIONS_OF_A_LEVEL = 100
 
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
@@ -46,8 +49,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     work = (in_a_loop + copying(2)) * entries(x) + Work(waits=1) + _steps(run, entries(x) // run)
     if run < count:
         work += (in_a_loop + copying(1)) * entries(x) + written * (1 / run) + Work(waits=1)
+    levels = 1 if run == count else math.ceil(math.log(count, RUN))
     form = Form(_running, x, name=name, axis=axis, run=run, reverse=eqn.params["reverse"])
-    return Match(form, stated=Stated(written, work))
+    return Match(form, stated=Stated(written, work, levels * OPERATIONS_OF_A_LEVEL))
 
 
 def _steps(count: int, width: int) -> Work:

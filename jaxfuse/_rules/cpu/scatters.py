@@ -30,11 +30,10 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     (table, indices, updates), numbers = eqn.invars, eqn.params["dimension_numbers"]
     dtype, placed = aval(table).dtype, tuple(numbers.scatter_dims_to_operand_dims)
     is_plain = dtype.name in ("float32", "float64", "int32", "int64", "uint32")
-    if (
-        not is_plain
-        or numbers.operand_batching_dims
-        or placed != tuple(numbers.inserted_window_dims)
-    ):
+    # `x.at[i].apply(f)` is a scatter too, with a function in place of its updates.
+    applies = name_of(eqn) == "scatter" and eqn.params["update_jaxpr"] is not None
+    is_of_places = placed == tuple(numbers.inserted_window_dims)
+    if applies or numbers.operand_batching_dims or not (is_plain and is_of_places):
         return None
     others = [axis for axis in range(len(shape(table))) if axis not in placed]
     window = [shape(updates)[axis] for axis in numbers.update_window_dims]
@@ -78,9 +77,8 @@ def _sources(table: jax.Array, indices: jax.Array, mode: Any) -> jax.Array:
 def _are_distinct(
     table: jax.Array, indices: jax.Array, _: jax.Array, *, mode: Any, **__: Any
 ) -> jax.Array:
-    return jnp.sum(_sources(table, indices, mode) >= 0, dtype=np.int32) == math.prod(
-        indices.shape[:-1]
-    )
+    filled = jnp.sum(_sources(table, indices, mode) >= 0, dtype=np.int32)
+    return filled == math.prod(indices.shape[:-1])
 
 
 def _gathered(
@@ -116,10 +114,17 @@ def _has_runs(_: jax.Array, indices: jax.Array, *__: jax.Array, **___: Any) -> j
 def _in_turns(
     table: jax.Array, indices: jax.Array, updates: jax.Array, *, clips: bool
 ) -> jax.Array:
-    count, index = len(table), indices[:, 0]
-    index = jnp.clip(index, 0, count - 1) if clips else index
-    turns = (lax.iota(np.int32, len(index)) & SUMS - 1) * count
-    places = jnp.where((index >= 0) & (index < count), index.astype(np.int32) + turns, -1)
+    """Each sum takes one stretch of the updates, in order, so that neighbours still cancel."""
+    count, stretch = len(table), len(indices) // SUMS
+    index, end = jnp.clip(indices[:, 0], 0, count - 1) if clips else indices[:, 0], SUMS * stretch
+    add: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+    def dealt(x: jax.Array) -> jax.Array:
+        return x[:end].reshape(SUMS, stretch, *x.shape[1:]).swapaxes(0, 1)
+
+    own, starts = dealt(index), lax.iota(np.int32, SUMS) * count
+    places = jnp.where((own >= 0) & (own < count), own.astype(np.int32) + starts, -1)
     sums = jnp.zeros((SUMS * count, *table.shape[1:]), table.dtype)
-    sums = sums.at[stored(places)].add(updates, mode="drop", wrap_negative_indices=False)
-    return functools.reduce(lax.add, jnp.split(sums, SUMS), table)
+    sums = sums.at[stored(places)].add(dealt(updates), **add)
+    total = functools.reduce(lax.add, jnp.split(sums, SUMS), table)
+    return total.at[index[end:]].add(updates[end:], **add)

@@ -52,7 +52,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         sizes[axis] = shape(result)[axis]
     form = Form(_pooled, x, name=name, window=window, strides=strides, padding=params["padding"])
     guard = None if is_sum else pooling.guard_against_nans(x)
-    return Match(form, guard=guard, stated=Stated(written, work))
+    return Match(form, guard=guard, stated=Stated(written, work, operations=50 * overlaps))
 
 
 def _digits(size: int) -> Iterator[tuple[int, int]]:

@@ -88,3 +88,30 @@ def test_sums_of_runs(mode, is_sorted):
         return jnp.ones((100, 3), x.dtype).at[index].add(x, mode=mode)
 
     np.testing.assert_array_equal(*both("scatter", fn, index, x))
+
+
+def test_neighbours_that_cancel_still_do():
+    rng = np.random.default_rng(0)
+    index = np.sort(rng.integers(0, 4, 50_001)).repeat(2)
+    x = (np.tile([1, -1], 50_001) * 1000.1 + rng.normal(0, 0.01, index.size)).astype(np.float32)
+    for scale in 1, 1e32:
+        found = both("scatter", lambda x, i: jax.ops.segment_sum(x, i, 4), x * scale, index)
+        np.testing.assert_allclose(*found, rtol=0, atol=1e-3 * scale)
+
+
+def test_a_scatter_that_applies_a_function_is_left_alone():
+    def fn(x, index):
+        return x.at[:, index].apply(jnp.sin)
+
+    assert not rules_used(fn, np.ones((256, 1024), np.float32), np.arange(512))
+
+
+def test_a_remainder_that_a_callback_reads():
+    seen = []
+
+    def fn(x):
+        jax.debug.callback(seen.append, y := x % 1.5)
+        return 2 * y
+
+    np.testing.assert_array_equal(*both("remainder", fn, np.arange(50_000, dtype=np.float32)))
+    np.testing.assert_array_equal(*seen)

@@ -75,3 +75,23 @@ def test_filters_in_groups_and_their_gradient():
     rng = np.random.default_rng(0)
     args = [rng.integers(-1, 2, shape).astype(np.float32) for shape in [(2, 3, 5000), (6, 1, 100)]]
     np.testing.assert_array_equal(*both("filter", jax.grad(loss), *args))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (jax.vmap(lambda x: jnp.convolve(x, x[:300])), (750, 4000)),
+        (jax.vmap(lambda x: jnp.convolve(x, x[:300])), (400, 4000)),
+        (
+            lambda x: lax.reduce_window(x, -np.inf, lax.max, (1023, 1023), (1, 1), "SAME"),
+            (2000, 2000),
+        ),
+    ],
+)
+def test_what_a_branch_holds_keeps_the_bound_on_memory(fn, shape):
+    x = jax.ShapeDtypeStruct(shape, np.float32)
+    ours, plain = (
+        jax.jit(f).lower(x).compile().memory_analysis().temp_size_in_bytes
+        for f in (jaxfuse.combine_parallel(fn), fn)
+    )
+    assert ours <= plain + 64 * 2**20

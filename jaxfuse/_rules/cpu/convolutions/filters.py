@@ -18,7 +18,7 @@ from jaxfuse._graph.builder import entries
 from jaxfuse._graph.graph import Graph
 from jaxfuse._graph.match import Form, Guard, Match, Stated
 from jaxfuse._graph.storing import stored
-from jaxfuse._rules.cpu.convolutions import paths, work
+from jaxfuse._rules.cpu.convolutions import paths
 from jaxfuse._rules.cpu.convolutions.geometry import (
     CHANNEL,
     FILTER,
@@ -74,7 +74,7 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Iterator[Match]:
     guard = Guard(_are_finite, Work(window_entries=sum(map(entries, eqn.invars)), launches=4))
     for block in CPU.lanes, 4 * CPU.lanes:
         cut = Cutting.of(conv.trimmed(), block)
-        stated = Stated(written, _work(conv, cut), 3 * work.OPERATIONS_OF_A_FORM)
+        stated = Stated(written, _work(conv, cut), operations=250)
         yield Match(Form(_filtered, *eqn.invars, conv=conv, cut=cut), guard=guard, stated=stated)
 
 
@@ -113,7 +113,7 @@ def _filtered(*operands: jax.Array, conv: Convolution, cut: Cutting) -> jax.Arra
             start = index * cut.spans + place * cut.rows
             own = lax.dynamic_slice_in_dim(signal, start, cut.rows + cut.spans, 2)
             runs = jnp.stack([own[:, :, i : i + cut.rows] for i in range(cut.spans + 1)], 3)
-            return jnp.einsum("grnd,gdfb->grnfb", runs.reshape(*runs.shape[:3], -1), band)
+            return jnp.einsum("grnd,gdfb->grnfb", stored(runs).reshape(*runs.shape[:3], -1), band)
 
         return of_chunk(0)[None] if cut.chunks == 1 else lax.map(of_chunk, _count(cut.chunks))
 

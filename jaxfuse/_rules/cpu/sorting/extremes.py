@@ -3,7 +3,6 @@
 XLA:CPU goes through floats one at a time, and each comparison waits for the last.
 """
 
-import math
 from typing import Any
 
 from jax.extend.core import JaxprEqn
@@ -30,11 +29,13 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
         return None
     written = Work(comparisons=entries(x) * (1.2 if code.is_float else 0.5))
     work = Work(comparisons=entries(x) / 2, launches=2)
-    if math.prod(rows.sizes[axis + 1 :]) == 1 and ordering.is_taken_by_blocks(rows.length, 1):
+    if rows.has_blocks:
         work = ordering.taking_largest(rows.length, 1, code.width) * (entries(x) // rows.length)
         work += Work(launches=12) + copying(entries(x) * rows.is_fusable)
     settings = {"is_max": name_of(eqn) == "argmax", "dtype": eqn.params["index_dtype"]}
-    return Match(Form(forms.first_extreme, x, rows=rows, **settings), stated=Stated(written, work))
+    operations = ordering.FORM_OPERATIONS if rows.has_blocks else ordering.PLAIN_OPERATIONS
+    stated = Stated(written, work, operations)
+    return Match(Form(forms.first_extreme, x, rows=rows, **settings), stated=stated)
 
 
 def example_best_and_worst(rows: Any = (64, 4), count: Any = (4000, 600)) -> Any:

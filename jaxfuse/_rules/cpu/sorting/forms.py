@@ -31,13 +31,21 @@ class Rows(NamedTuple):
     def length(self) -> int:
         return self.sizes[self.axis]
 
+    @property
+    def is_last(self) -> bool:
+        return all(size == 1 for size in self.sizes[self.axis + 1 :])
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether a row's largest entry is found faster through the maxima of its blocks."""
+        return self.is_last and ordering.is_taken_by_blocks(self.length, 1)
+
     def of(self, x: jax.Array) -> jax.Array:
         return jnp.moveaxis(x, self.axis, -1).reshape(-1, x.shape[self.axis])
 
     def stored_bits(self, x: jax.Array) -> jax.Array:
         bits = self.of(Code(x.dtype).bits(x))
-        is_turned = any(size > 1 for size in self.sizes[self.axis + 1 :])
-        return stored(bits) if self.is_fusable or is_turned else bits
+        return stored(bits) if self.is_fusable or not self.is_last else bits
 
     def restored(self, rows: jax.Array) -> jax.Array:
         return jnp.moveaxis(rows.reshape(*with_item(self.sizes, self.axis), -1), -1, self.axis)
@@ -173,8 +181,7 @@ def top_k(x: jax.Array, *, rows: Rows, kept: int) -> list[jax.Array]:
 def first_extreme(x: jax.Array, *, rows: Rows, is_max: bool, dtype: Any) -> jax.Array:
     code = Code(x.dtype)
     key = code.ascending if is_max else code.descending_from_nan
-    is_last = all(size == 1 for size in rows.sizes[rows.axis + 1 :])
-    if not (is_last and ordering.is_taken_by_blocks(rows.length, 1)):
+    if not rows.has_blocks:
         return lax.argmax(key(code.bits(x)), rows.axis, dtype)
     places = ordering.largest(rows.stored_bits(x), 1, code.width, key)
     return places.reshape(with_item(rows.sizes, rows.axis)).astype(dtype)

@@ -17,6 +17,8 @@ from jaxfuse._rules.cpu.sorting.keys import Code
 
 # A block's maximum is taken over this many vectors, and then over the entries of one.
 BLOCK = CPU.tile * CPU.lanes
+# The operations to compile, as `Stated` counts them: for one sort or heap, and for a longer form.
+PLAIN_OPERATIONS, FORM_OPERATIONS = 50, 200
 
 
 class Key(NamedTuple):
@@ -105,6 +107,10 @@ def largest(
 
 def is_taken_by_blocks(count: int, kept: int) -> bool:
     return count >= 4 * kept * BLOCK
+
+
+def operations_for_largest(count: int, kept: int) -> int:
+    return FORM_OPERATIONS if is_taken_by_blocks(count, kept) else PLAIN_OPERATIONS
 
 
 def taking_largest(count: int, kept: int, width: int) -> Work:

@@ -24,7 +24,8 @@ def is_iota(graph: Graph, value: Atom, axis: int) -> bool:
     if (eqn := graph.producer(value, "iota", "broadcast_in_dim")) is None:
         return False
     if name_of(eqn) == "iota":
-        return eqn.params["dimension"] == axis and aval(value).dtype.name.endswith(("t32", "t64"))
+        is_wide = aval(value).dtype.kind in "iu" and aval(value).dtype.itemsize >= 4
+        return eqn.params["dimension"] == axis and is_wide
     axes, inner = list(eqn.params["broadcast_dimensions"]), eqn.invars[0]
     is_kept = axis in axes and shape(inner)[axes.index(axis)] == shape(value)[axis]
     return is_kept and is_iota(graph, inner, axes.index(axis))

@@ -24,6 +24,7 @@ from jaxfuse._graph.storing import is_fusable
 from jaxfuse._rules.cpu.sorting import forms, ordering, reading
 from jaxfuse._rules.cpu.sorting.forms import Rows, Sort
 from jaxfuse._rules.cpu.sorting.keys import TYPES, Code
+from jaxfuse._rules.cpu.sorting.ordering import FORM_OPERATIONS, PLAIN_OPERATIONS
 from jaxfuse._rules.cpu.sorting.reading import Pick
 
 OPERATIONS = ["sort", "top_k"]
@@ -61,7 +62,8 @@ def _for_top_k(graph: Graph, eqn: JaxprEqn, rows: Rows) -> Iterator[Match]:
     work = ordering.taking_largest(rows.length, kept, Code(aval(x).dtype).width) * count
     work += _KERNELS * 2 + copying(entries(x) * rows.is_fusable)
     if eqn.params.get("is_stable", True):
-        yield Match(Form(forms.top_k, x, rows=rows, kept=kept), stated=Stated(written, work))
+        stated = Stated(written, work, ordering.operations_for_largest(rows.length, kept))
+        yield Match(Form(forms.top_k, x, rows=rows, kept=kept), stated=stated)
 
 
 def _for_sort(graph: Graph, eqn: JaxprEqn, rows: Rows) -> Iterator[Match]:
@@ -74,29 +76,30 @@ def _for_sort(graph: Graph, eqn: JaxprEqn, rows: Rows) -> Iterator[Match]:
     used = [y for place, y in enumerate(eqn.invars) if place < keys or is_read[place]]
     written, size = _comparing(used, keys, rows.length), entries(x)
 
-    def offered(replacement: Any, work: Work, *gone: JaxprEqn) -> Match:
-        return Match(replacement, also_removed=gone, stated=Stated(written, work + _KERNELS))
+    def offered(replacement: Any, work: Work, operations: int, *gone: JaxprEqn) -> Match:
+        return Match(
+            replacement, also_removed=gone, stated=Stated(written, work + _KERNELS, operations)
+        )
 
     is_simple = keys == 1 and aval(x).dtype.name in TYPES
-    if is_simple and len(used) == 1 and Code(aval(x).dtype).has_room_to_tag(rows.length):
+    is_alone = is_simple and len(used) == 1 and Code(aval(x).dtype).has_room_to_tag(rows.length)
+    if is_alone:
         yield from _for_values(graph, eqn, rows, offered)
-    elif not forms.keeps_ties(rows.length, is_stable):
+    # The other forms move whole entries, so they must put ties where XLA does.
+    if not forms.keeps_ties(rows.length, is_stable):
+        if is_alone:
+            return
         raise Refusal("It is not stable, and only XLA's own sort has its order of ties.")
-    if not forms.keeps_ties(rows.length, is_stable) and (len(used) > 1 or not _is_integer(x)):
-        return
     widths = [w for y in eqn.invars[:keys] for w in _widths(aval(y).dtype)]
     moved = Work(gathered=sum(a and not b for a, b in zip(is_read, sort.is_iota)) / 2)
     work = (ordering.ordering(widths, rows.length) + moved) * size
-    yield offered(Form(forms.by_order, *eqn.invars, sort=sort), work)
+    yield offered(Form(forms.by_order, *eqn.invars, sort=sort), work, PLAIN_OPERATIONS)
     start, end = reading.span_read(graph, eqn)
     if is_simple and (kept := min(end, rows.length - start)) < rows.length:
         work = ordering.taking_largest(rows.length, kept, widths[0]) * (size // rows.length)
         form = Form(forms.one_end, *eqn.invars, sort=sort, kept=kept, is_last=kept < end)
-        yield offered(form, work + _KERNELS + copying(size))
-
-
-def _is_integer(value: Atom) -> bool:
-    return aval(value).dtype.kind in "iub"
+        operations = ordering.operations_for_largest(rows.length, kept)
+        yield offered(form, work + _KERNELS + copying(size), operations)
 
 
 def _widths(dtype: np.dtype) -> list[int]:
@@ -111,26 +114,27 @@ def _for_values(
     size, is_short = entries(x), rows.length <= xla_cpu.ALWAYS_SORTED_STABLY
     form = functools.partial(Form, forms.values_alone, *eqn.invars, rows=rows, is_stable=is_stable)
     tagging = copying(2 * size)
-    yield offered(form(by_exchanges=False), ordering.plain_sorting(rows.length) * size + tagging)
+    work = ordering.plain_sorting(rows.length) * size + tagging
+    yield offered(
+        form(by_exchanges=False), work, 2 * PLAIN_OPERATIONS if is_stable else FORM_OPERATIONS
+    )
     exchanges = size / rows.length * len(list(ordering.exchanges(rows.length))) if is_short else 0
     if rows.length <= CPU.short_axis:
         work = Work(elementwise=4 * exchanges * rows.length) + tagging * 2
-        yield offered(form(by_exchanges=True), work)
+        yield offered(form(by_exchanges=True), work, FORM_OPERATIONS)
     picks = reading.picks_of(graph, eqn) if can_splice(graph, [x]) else None
     if not picks or (count := sum(pick.per_row for pick in picks)) > MOST_PICKS:
         return
     if is_short:
         work = Work(elementwise=4 * exchanges * count) + copying(size)
+        operations = FORM_OPERATIONS
     else:
         # A quantile's two ranks take one search, in which each bit takes a pass.
-        passes = (
-            -(-count // 2)
-            * max(32, Code(aval(x).dtype).width)
-            * max(1, aval(x).dtype.itemsize // 4)
-        )
-        work = Work(elementwise=8 * size, launches=6) * passes + tagging
+        words = max(1, aval(x).dtype.itemsize // 4)
+        search = Work(elementwise=8 * words * size, launches=6) * (32 * words)
+        work, operations = search * -(-count // 2) + tagging, FORM_OPERATIONS * (1 + count)
     replacement = functools.partial(_picked, graph, eqn, rows, picks, is_short)
-    yield offered(replacement, work, *(pick.eqn for pick in picks))
+    yield offered(replacement, work, operations, *(pick.eqn for pick in picks))
 
 
 def _picked(
