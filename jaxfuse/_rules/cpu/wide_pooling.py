@@ -33,10 +33,8 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     (x,), params, name = eqn.invars, eqn.params, name_of(eqn)
     window, strides, result = params["window_dimensions"], params["window_strides"], eqn.outvars[0]
     overlaps = sum(size > step for size, step in zip(window, strides))
-    is_sum, is_dilated = (
-        name == "reduce_window_sum",
-        max(*params["base_dilation"], *params["window_dilation"], 1) > 1,
-    )
+    is_sum = name == "reduce_window_sum"
+    is_dilated = {1, *params["base_dilation"], *params["window_dilation"]} != {1}
     # XLA's sum along one axis is fast, and one in a narrow type rounds in its own way.
     if aval(x).dtype.name not in ("float32", "float64") or is_dilated or overlaps <= is_sum:
         return None

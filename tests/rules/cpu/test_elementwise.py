@@ -69,7 +69,7 @@ def test_a_scatter_of_columns(mode, how, places):
     rng = np.random.default_rng(0)
     index = rng.permutation(900)[:700] if places == "distinct" else rng.integers(0, 900, 700)
     index = 2 * index - 1200 if places == "outside" else index
-    table, x = (rng.normal(size=(8, 9, n)).astype(np.float32) for n in (900, 700))
+    table, x = (rng.normal(size=(8, 9, n)).astype(np.float32) for n in (1024, 700))
 
     def fn(table, index, x):
         return getattr(table.at[..., index], how)(x, mode=mode)

@@ -95,3 +95,7 @@ def test_what_a_branch_holds_keeps_the_bound_on_memory(fn, shape):
         for f in (jaxfuse.combine_parallel(fn), fn)
     )
     assert ours <= plain + 64 * 2**20
+
+
+def test_a_window_of_no_axes():
+    assert not rules_used(lambda x: lax.reduce_window(x, 0.0, lax.add, (), (), ()), np.float32(2))

@@ -156,3 +156,11 @@ def test_any_axis_and_any_span(seed):
 
     types = rng.choice(["float32", "float16", "int16", "uint32"], 2)
     assert_same_bits(fn, *(awkward(name, *shape, seed=seed) for name in types))
+
+
+@pytest.mark.parametrize("has_64_bits", [False, True])
+def test_unique_sorts_no_places(has_64_bits):
+    fn, x = partial(jnp.unique, size=99), awkward("int32", 5000)
+    with jax.enable_x64(has_64_bits):
+        assert_same_bits(fn, x)
+        assert "ui64" not in jax.jit(jaxfuse.combine_parallel(fn)).lower(x).as_text()

@@ -21,7 +21,7 @@ OPERATIONS, NEEDS = ["gather"], ["sort"]
 
 def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     (table, indices), (result,) = eqn.invars, eqn.outvars
-    places = _before_wrapping(graph, _before_views(graph, indices))
+    places = _before_wrapping(graph, _before_views(graph, _before_a_cast(graph, indices)))
     if (sort := graph.producer(places, "sort")) is None or not can_splice(graph, [table]):
         return None
     axis, key = sort.params["dimension"], sort.invars[0]
@@ -64,6 +64,12 @@ def _before_views(graph: Graph, value: Atom) -> Atom:
             break
         value = eqn.invars[0]
     return value
+
+
+def _before_a_cast(graph: Graph, indices: Atom) -> Atom:
+    """With 64 bits enabled, `jax.numpy` narrows the places again."""
+    cast = graph.producer(_before_views(graph, indices), "convert_element_type")
+    return cast.invars[0] if cast and aval(indices).dtype.itemsize >= 4 else indices
 
 
 def _before_wrapping(graph: Graph, indices: Atom) -> Atom:
