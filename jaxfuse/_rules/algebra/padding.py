@@ -168,7 +168,7 @@ class _Window:
 def example_one_token(batch: Any = (8, 2), length: Any = (64, 5), width: Any = (96, 3)) -> Any:
     def loss(weights: Any, x: jax.Array) -> jax.Array:
         up, down = weights
-        return jnp.sum(jnp.sin((x + jnp.sin(x @ up) @ down)[:, -1]))
+        return jnp.sum(jnp.arctan((x + jnp.arctan(x @ up) @ down)[:, -1]))
 
     return jax.value_and_grad(loss), [
         [(width, 2 * width), (2 * width, width)],

@@ -99,6 +99,9 @@ def _spread(eqn: JaxprEqn, count: int) -> Match | None:
     is_narrow, places = entries(updates) <= count * SUMS, shape(table)[0]
     if not is_narrow or count < 4 * SUMS * places or aval(indices).dtype.itemsize < 4:
         return None
+    # We have no wider type in which to test the rounding of such sums.
+    if aval(table).dtype == np.float64:
+        return None
     clips = eqn.params["mode"] == lax.GatherScatterMode.CLIP
     guard = Guard(_has_runs, Work(waits=2))
     work = Work(gathered=count / 2) + copying(2 * SUMS * entries(table))

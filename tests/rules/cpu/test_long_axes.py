@@ -99,3 +99,8 @@ def test_what_a_branch_holds_keeps_the_bound_on_memory(fn, shape):
 
 def test_a_window_of_no_axes():
     assert not rules_used(lambda x: lax.reduce_window(x, 0.0, lax.add, (), (), ()), np.float32(2))
+
+
+def test_an_infinite_tap_of_two_never_meets_the_padding():
+    args = np.ones(80_000, np.float32), np.float32([np.inf, 1])
+    np.testing.assert_array_equal(*both("depthwise", jnp.convolve, *args))

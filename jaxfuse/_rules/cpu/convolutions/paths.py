@@ -59,7 +59,9 @@ def was_nested(graph: Graph, eqn: JaxprEqn) -> bool:
 def may_skip_padding(graph: Graph, eqn: JaxprEqn) -> bool:
     """Whether XLA may have left out the products with padding, where it was written."""
     conv, is_stuck = Convolution.of(eqn), was_nested(graph, eqn) and is_out_of_order(eqn)
-    return is_stuck or conv.has_holes or not has_a_kernel(conv)
+    # By trial, it also does so for a kernel of only one or two entries.
+    is_tiny = math.prod(shape(eqn.invars[1])) <= 2
+    return is_stuck or is_tiny or conv.has_holes or not has_a_kernel(conv)
 
 
 def must_stay_in(graph: Graph, loop: JaxprEqn) -> bool:
