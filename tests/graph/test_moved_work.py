@@ -50,7 +50,9 @@ def test_a_vector_does_not_slow_the_matrices_that_share_its_weight():
 @pytest.mark.parametrize("name", UNPACKED)
 @rigged.every_rewrite_wins()
 def test_no_form_takes_up_the_settings_of_the_moment(name):
-    _, fn, args, decorate = rigged_case(name)
+    rule, fn, args, decorate = rigged_case(name)
+    # These two work in 64 bits under any settings.
+    foreign = "bf16" if rule in ("sort", "remainder") else r"bf16|[<x][if]64>(?! ?}|,)"
 
     def exact(*args):
         with jax.default_matmul_precision(None), jax.named_scope("model"):
@@ -58,7 +60,7 @@ def test_no_form_takes_up_the_settings_of_the_moment(name):
 
     with jax.default_matmul_precision("BF16_BF16_F32"), jax.numpy_rank_promotion("allow"):
         lowered = jax.jit(decorate(exact)).lower(*args)
-    assert not re.search(r"bf16|[<x][if]64>(?! ?}|,)", re.sub(r"dense<.*", "", lowered.as_text()))
+    assert not re.search(foreign, re.sub(r"dense<.*", "", lowered.as_text()))
     names = re.findall(r'op_name="([^"]*/(?:dot_general|conv_gen))', lowered.compile().as_text())
     assert all("model" in name for name in names), names
 

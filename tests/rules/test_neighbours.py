@@ -66,6 +66,8 @@ for setting in NOT_PROVOKED:
 # The derivative of a running maximum is another scan, and an activation's mask keeps its shape.
 NOT_PROVOKED["grad"] |= {"example_drawdown", "example_flattened"}
 NOT_PROVOKED["checkpoint"] |= {"example_drawdown", "example_running_totals"}
+# In a gradient, the same rule's line for padding gets there first.
+NOT_PROVOKED["grad"] |= {"last_token"}
 # A quantile's derivative needs the places from an unstable sort.
 NOT_PROVOKED["grad"] |= {"example_quantiles"}
 # These are for few rows, or for a dot with no batch.

@@ -13,7 +13,7 @@ from rewriting import rules_used
 
 from benchmarks.suites.losses import LOSSES
 
-LEFT = ["text_cnn_max_over_time", "audio_pooling_channels_first", "decoder_to_rgb", "smoothing"]
+LEFT = ["text_cnn_max_over_time", "audio_pooling_channels_first", "decoder_to_rgb"]
 
 
 @pytest.mark.parametrize("name", LOSSES)

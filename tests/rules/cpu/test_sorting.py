@@ -72,6 +72,9 @@ def test_top_k_in_every_type(dtype):
     assert_same_bits(fn, awkward(dtype, 30, 9001))
 
 
+@pytest.mark.parametrize(
+    "dtype", [*keys.FLOATS, "int32", "uint32", "int64", "uint64"], indirect=True
+)
 def test_argmax_in_every_type(dtype):
     def fn(x):
         return [
