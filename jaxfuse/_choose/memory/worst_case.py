@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
-from jaxfuse._base.compat import Atom, aval, name_of
+from jaxfuse._base.compat import Atom, aval, name_of, opened
 from jaxfuse._base.platforms import CPU
 from jaxfuse._choose.memory.lifetimes import Span, width_of
 from jaxfuse._choose.offer import Offer
@@ -53,8 +53,9 @@ def bytes_stored(eqns: Sequence[JaxprEqn]) -> Iterator[int]:
 
 
 def bytes_in_branches(eqns: Sequence[JaxprEqn]) -> list[int]:
-    """The same for what their branches hold, as under a guard, from the smallest on."""
-    return sorted(bytes_stored([eqn for eqn in eqns if name_of(eqn) == "cond"]))
+    """The same inside their guards, from the smallest on. A form is its guard's last branch."""
+    forms = (opened(eqn.params["branches"][-1]) for eqn in eqns if name_of(eqn) == "cond")
+    return sorted(size for form in forms for size in bytes_stored(form.eqns))
 
 
 def unpacked_bytes(graph: Graph) -> float:

@@ -164,7 +164,7 @@ def _with_the_same_ties(
     code = Code(x.dtype)
     if keeps_ties(rows.length, is_stable) or not code.is_float:
         return form()
-    return lax.cond(code.is_unusual(code.bits(x)).any(), as_written, form)
+    return lax.cond(~code.is_unusual(code.bits(x)).any(), form, as_written)
 
 
 def top_k(x: jax.Array, *, rows: Rows, kept: int) -> list[jax.Array]:
