@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     builds_on: tuple[str, ...] = ()
     # Whether it is asked for repairs even where it is not named.
     repairs: bool = False
-    # Off for a GPU or a TPU, where the compiler's counts show a loss: see `docs/gpu.md`.
+    # Off for a GPU or a TPU, unless the compiler's counts show a gain: see `docs/gpu.md`.
     loses_on_a_gpu: bool = False
 
     @property
@@ -50,7 +50,7 @@ TABLE = (
     Rule("columns", "cpu.columns", "joined columns kept apart"),
     Rule("short", "cpu.short", "short sums unrolled"),
     Rule("contract", "algebra.contract", "formulas with less work", loses_on_a_gpu=True),
-    Rule("select", "algebra.padding", _ROWS),
+    Rule("select", "algebra.padding", _ROWS, loses_on_a_gpu=True),
     Rule("select", "algebra.select", _ROWS),
     Rule("regroup", "algebra.regroup", "products reassociated"),
     Rule("gather", "algebra.gather", "dots before lookups"),
@@ -103,4 +103,4 @@ MERGES = frozenset(rule.name for rule in TABLE if rule.is_merge)
 def in_effect(named: Set[str], is_cpu: bool = True) -> Set[str]:
     """The named rules that can do something on this platform."""
     idle = {rule.name for rule in TABLE if rule.builds_on and named.isdisjoint(rule.builds_on)}
-    return named - idle - {r.name for r in TABLE if r.is_for_cpu and not is_cpu}
+    return (named - idle) & {rule.name for rule in TABLE if is_cpu or not rule.is_for_cpu}

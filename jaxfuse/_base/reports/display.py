@@ -28,7 +28,7 @@ def size(count: float) -> str:
 def duration(seconds: float) -> str:
     if seconds >= 100:
         return f"{seconds:.0f} s"
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1e3 * seconds:.3g} ms"
 
 
 def short_source(source: str) -> str:

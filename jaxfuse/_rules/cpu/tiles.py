@@ -36,6 +36,9 @@ def match(graph: Graph, eqn: JaxprEqn, planner: Planner) -> Match | None:
     size = sum(math.prod(shape(y)[:kept]) * new[-1] for y in tiled)
     if not tiled or CPU.tile * size > entries(x) or not can_splice(graph, [x, *tiled]):
         return None
+    # A transpose would still be indexed by division.
+    if any(graph.producer(y, "transpose") for y in operands if y not in tiled):
+        return None
     # XLA would recompute a narrow type's value in float32, with no rounding in between.
     if any(aval(y).dtype.itemsize < CPU.working_bytes for y in tiled):
         return None
