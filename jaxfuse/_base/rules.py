@@ -103,4 +103,5 @@ MERGES = frozenset(rule.name for rule in TABLE if rule.is_merge)
 def in_effect(named: Set[str], is_cpu: bool = True) -> Set[str]:
     """The named rules that can do something on this platform."""
     idle = {rule.name for rule in TABLE if rule.builds_on and named.isdisjoint(rule.builds_on)}
-    return (named - idle) & {rule.name for rule in TABLE if is_cpu or not rule.is_for_cpu}
+    here = {rule.name for rule in TABLE if is_cpu or not rule.is_for_cpu}
+    return named - idle - (set(NAMES) - here)

@@ -64,7 +64,7 @@ for setting in NOT_PROVOKED:
     NOT_PROVOKED[setting] |= {"solver", "joined_cell", "factored_weight"}
     NOT_PROVOKED[setting] |= {"example_solvers_with_a_history"}
 # The derivative of a running maximum is another scan, and an activation's mask keeps its shape.
-NOT_PROVOKED["grad"] |= {"example_drawdown", "example_flattened"}
+NOT_PROVOKED["grad"] |= {"example_drawdown", "example_running_totals", "example_flattened"}
 NOT_PROVOKED["checkpoint"] |= {"example_drawdown", "example_running_totals"}
 # In a gradient, the same rule's line for padding gets there first.
 NOT_PROVOKED["grad"] |= {"last_token"}

@@ -112,7 +112,7 @@ def chained(x, a, b):
 
 @example("scatter", batch=(128, 10), size=(32, 4))
 def filled_triangles(batch, size):
-    rows, columns = np.tril_indices(size)
+    rows, columns = np.array(np.tril_indices(size), np.int32)
 
     def filled(x, places):
         lower = jnp.zeros((batch, size, size), x.dtype).at[:, rows, columns].set(x)

@@ -54,7 +54,7 @@ def _is_along(graph: Graph, gather: JaxprEqn, axis: int) -> bool:
 
 def _before_views(graph: Graph, value: Atom) -> Atom:
     """The first array that has the same entries in the same order."""
-    views = "reshape", "squeeze", "broadcast_in_dim", "unstack", "transpose", "rev"
+    views = "reshape", "squeeze", "broadcast_in_dim", "unstack", "slice", "transpose", "rev"
     while (eqn := graph.producer(value, *views)) and entries(eqn.invars[0]) == entries(value):
         sizes, params = shape(eqn.invars[0]), eqn.params
         order = params.get("permutation") or params.get("dimensions") or ()
