@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     builds_on: tuple[str, ...] = ()
     # Whether it is asked for repairs even where it is not named.
     repairs: bool = False
-    # Off for a GPU or a TPU, unless the compiler's counts show a gain: see `docs/gpu.md`.
+    # Off for a GPU or a TPU, where the compiler's counts have shown no gain: see `docs/gpu.md`.
     loses_on_a_gpu: bool = False
 
     @property
@@ -98,10 +98,11 @@ TABLE = (
 WORDS = {rule.name: rule.words or rule.name for rule in TABLE}
 NAMES = tuple(WORDS)
 MERGES = frozenset(rule.name for rule in TABLE if rule.is_merge)
+# A rule of several lines is idle on other platforms only if all of them are for a CPU.
+_FOR_CPU = frozenset(NAMES) - {rule.name for rule in TABLE if not rule.is_for_cpu}
 
 
 def in_effect(named: Set[str], is_cpu: bool = True) -> Set[str]:
     """The named rules that can do something on this platform."""
     idle = {rule.name for rule in TABLE if rule.builds_on and named.isdisjoint(rule.builds_on)}
-    here = {rule.name for rule in TABLE if is_cpu or not rule.is_for_cpu}
-    return named - idle - (set(NAMES) - here)
+    return named - idle if is_cpu else named - idle - _FOR_CPU
